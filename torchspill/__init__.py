@@ -1,0 +1,20 @@
+"""Train models that do not fit in memory: ``torchspill.manage(model, budget="1GiB")``."""
+
+from torchspill import hf, memory
+from torchspill.errors import BudgetError, BuildError, FormatError, SpillError, TorchspillError
+from torchspill.memory import Manager, Stats, manage
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "BuildError",
+    "FormatError",
+    "Manager",
+    "SpillError",
+    "Stats",
+    "TorchspillError",
+    "hf",
+    "manage",
+    "memory",
+]

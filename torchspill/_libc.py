@@ -1,0 +1,55 @@
+"""The calls into the C library that Python's own modules lack."""
+
+import ctypes
+import functools
+import mmap
+import os
+
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = 2 << 20
+PROT_NONE = 0
+MAP_FIXED = 0x10
+MAP_NORESERVE = 0x4000
+MADV_WIPEONFORK = 18
+
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = [pointer, size]
+    libc.madvise.argtypes = [pointer, size, integer]
+    return libc
+
+
+def map_memory(nbytes: int, protection: int, flags: int, at: int = 0, fd: int = -1, offset: int = 0) -> int:
+    """Unlike ``mmap.mmap``, this can choose the address, and does not hold a descriptor for each map."""
+    address: int = library().mmap(at, nbytes, protection, flags, fd, offset)
+    if address == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return address
+
+
+def advise(address: int, nbytes: int, advice: int) -> None:
+    """A kernel that does not know the advice ignores it."""
+    library().madvise(address, nbytes, advice)
+
+
+def buffer_at(address: int, nbytes: int) -> memoryview:
+    """The caller keeps the memory alive."""
+    return memoryview((ctypes.c_ubyte * 0x7FFF_FFFF_FFFF).from_address(address)).cast("B")[:nbytes]
+
+
+def resident_bytes() -> tuple[int, int]:
+    """This process's RSS as (anonymous, file-backed). Cheap enough to call between ops; psutil is not."""
+    fd = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        _, resident, file_backed, _ = os.read(fd, 256).split(maxsplit=3)
+    finally:
+        os.close(fd)
+    return (int(resident) - int(file_backed)) * PAGE, int(file_backed) * PAGE

@@ -1,0 +1,205 @@
+"""Every private torch API that torchspill uses, under names that say what they are for."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+CPU = torch.device("cpu")
+
+Op: TypeAlias = torch._ops.OpOverload
+
+# --- Wrapper tensors ---
+
+no_torch_function = _C._disabled_torch_function_impl
+without_dispatch = _C._DisableTorchDispatch
+own_storage: Callable[[Tensor], UntypedStorage] = _C.TensorBase.untyped_storage
+own_data_ptr: Callable[[Tensor], int] = _C.TensorBase.data_ptr
+get_data: Callable[[Tensor], Tensor] = _C.TensorBase.data.__get__
+set_data: Callable[[Tensor, Tensor], None] = _C.TensorBase.data.__set__
+set_conj: Callable[[Tensor, bool], None] = _C._set_conj
+set_neg: Callable[[Tensor, bool], None] = _C._set_neg
+forbid_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
+
+
+def as_class(cls: type, tensor: Tensor, requires_grad: bool = False) -> Any:
+    """A tensor of class ``cls`` with the storage and layout of ``tensor``."""
+    return Tensor._make_subclass(cls, tensor, requires_grad)  # type: ignore[arg-type]
+
+
+def storage_at(address: int, nbytes: int, owner: object = None) -> UntypedStorage:
+    """A storage over memory that it does not own. It keeps ``owner`` alive, and so do its tensors."""
+    storage = _C._construct_storage_from_data_pointer(address, CPU, nbytes)
+    storage.owner = owner
+    return storage  # type: ignore[no-any-return]
+
+
+def storage_id(storage: UntypedStorage) -> int:
+    return storage._cdata  # type: ignore[no-any-return]
+
+
+def storage_has_tensors(storage: UntypedStorage) -> bool:
+    return _C._storage_Use_Count(storage._cdata) > 1  # type: ignore[no-any-return]
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is only a layout over CPU memory: not sparse, nested, lazy, or a wrapper."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor._python_dispatch)  # type: ignore[attr-defined]
+        and not (_C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor())
+        and _C._has_storage(tensor)
+    )
+
+
+def is_marked_parameter(tensor: Tensor) -> bool:
+    return bool(tensor.__dict__.get("_is_param", False))
+
+
+def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
+    """Calls ``callback(a, b)`` before ``a.data = b`` if either is a wrapper, while the result lives.
+
+    torch tells only ``a`` of the assignment, but it first asks an op whether the two are compatible, and
+    only wrappers carry the dispatch key that is taken here.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> bool:
+        callback(target, source)
+        return bool(op._op_dk(_Key.CompositeImplicitAutograd, target, source))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", kernel, "PythonTLSSnapshot")
+    return library
+
+
+def accept_in_foreach(*classes: type) -> None:
+    """torch picks its foreach kernels by exact type. Other kernels could give other bits."""
+    from torch.optim.optimizer import _foreach_supported_types as in_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as in_clipping
+
+    for supported in (in_optimizers, in_clipping):
+        supported.extend(cls for cls in classes if cls not in supported)  # type: ignore[misc]
+
+
+# --- Identity ---
+
+
+def has_other_holders(tensor: Tensor) -> bool:
+    """Whether a graph, a view or another C++ object refers to the tensor."""
+    return tensor._use_count() > 1  # type: ignore[no-any-return]
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Makes ``tensor`` what ``other`` was, with its identity, attributes, weak references and hooks.
+
+    ``torch.utils.swap_tensors`` refuses weakly referenced tensors, and silently disables hooks.
+    """
+    _C._autograd._unsafe_set_version_counter(*_versions_of(other, tensor))
+    _C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    # The hooks live in dicts on the Python object. Their setters attach them to the new contents.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        hooks = getattr(tensor, name)
+        if hooks is not None:
+            setattr(tensor, name, hooks)
+
+
+def _versions_of(target: Tensor, source: Tensor) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    if target.is_inference() or source.is_inference():
+        return (), ()
+    return (target,), (source._version,)
+
+
+def post_accumulate_hooks(tensor: Tensor) -> list[Callable[..., None]]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def remove_post_accumulate_hook(tensor: Tensor, hook: Callable[..., None]) -> None:
+    hooks = tensor._post_accumulate_grad_hooks or {}
+    for key in [key for key, value in hooks.items() if value is hook]:
+        del hooks[key]
+
+
+# --- Ops ---
+
+_LAZY_KEYS = _C.DispatchKeySet(_Key.Conjugate) | _C.DispatchKeySet(_Key.Negative)
+_LAZY_KEYS |= _C.DispatchKeySet(_Key.ZeroTensor)
+
+
+def as_in_a_kernel() -> contextlib.AbstractContextManager[None]:
+    """``__torch_dispatch__`` switches lazy conjugation and negation off, but kernels rely on them."""
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_KEYS
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def with_callers_autocast() -> Iterator[None]:
+    """Restores the autocast state that ``__torch_dispatch__`` switched off."""
+    with _C._RestorePythonTLSSnapshot():
+        enabled = torch.is_autocast_enabled("cpu")
+    with _C._SetExcludeDispatchKeyGuard(_Key.AutocastCPU, not enabled):
+        yield
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def _has_kernel(op: Op, key: str) -> bool:
+    name = op.name()
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def is_composite(op: Op) -> bool:
+    """Whether the op is only ever run as a sequence of other ops."""
+    return _has_kernel(op, "CompositeImplicitAutograd") and not (
+        _has_kernel(op, "CPU") or _has_kernel(op, "CompositeExplicitAutograd")
+    )
+
+
+def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the C++ sequence. ``op.decompose`` prefers a Python one, whose bits may differ."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def bumps_versions_itself(op: Op) -> bool:
+    return _has_kernel(op, "ADInplaceOrView")
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version  # type: ignore[no-any-return]
+
+
+def unbox_work(result: object) -> Any:
+    """The ``Work`` among a collective's results, or None."""
+    for item in result if isinstance(result, tuple) else (result,):
+        if isinstance(item, torch.ScriptObject):
+            return torch.distributed.Work.unbox(item)
+    return None
+
+
+# --- Autograd ---
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1  # type: ignore[no-any-return]
+
+
+def can_push_saved_tensor_hooks() -> bool:
+    """False where other hooks are active (checkpointing), or hooks are forbidden (``torch.func``)."""
+    return current_pack_hook() is None and _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def current_pack_hook() -> object:
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
+push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks

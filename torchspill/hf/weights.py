@@ -1,0 +1,124 @@
+"""Finds a pretrained model's weight files, and streams them into a manager."""
+
+import json
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchspill._sizes import MIB
+from torchspill.errors import FormatError
+from torchspill.memory.pager import Pager
+from torchspill.memory.stateful.kernels import contiguous_strides
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.paged import wrap
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, Kind, Label
+
+# Mapped pages count in RSS, so a file is mapped anew after this much of it has been read.
+_BYTES_FOR_EACH_MAPPING = 32 * MIB
+
+
+def find_weight_files(name: str, variant: str | None, safetensors: bool | None, **hub: Any) -> list[Path]:
+    """Downloads them if need be. Safetensors come first, unless ``safetensors`` chooses."""
+    from transformers.utils import cached_file
+
+    def fetch(filename: str) -> Path | None:
+        found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
+        return None if found is None else Path(found)
+
+    formats = {True: ("model", "safetensors"), False: ("pytorch_model", "bin")}
+    infix = f".{variant}" if variant else ""
+    tried = []
+    for stem, suffix in formats.values() if safetensors is None else [formats[safetensors]]:
+        single, index = f"{stem}{infix}.{suffix}", f"{stem}.{suffix}.index{infix}.json"
+        if (path := fetch(single)) is not None:
+            return [path]
+        if (path := fetch(index)) is not None:
+            shards = {shard: fetch(shard) for shard in _shard_names(path)}
+            if missing := [shard for shard, found in shards.items() if found is None]:
+                raise FormatError(f"{path} lists {missing[0]!r}, which is missing. Download the model again.")
+            return [found for found in shards.values() if found is not None]
+        tried += [single, index]
+    raise FormatError(f"{name!r} has no weights: none of {', '.join(tried)} is there. Check the name.")
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+            raise ValueError("it must list files inside the model's folder")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FormatError(
+            f"{index} is not an index of shards ({error!r}). Download the model again."
+        ) from error
+    return names
+
+
+def read_weights(path: Path, pager: Pager) -> dict[str, Tensor]:
+    """Paged copies of a file's tensors, in the file's dtypes."""
+    reader = _Reader(path)
+    return {name: _page(name, reader, pager) for name in reader.names}
+
+
+def _page(name: str, reader: "_Reader", pager: Pager) -> Tensor:
+    source = reader.tensor(name)
+    if source.nbytes < SMALLEST_PAGED_BYTES or not source.is_contiguous():
+        reader.count(source.nbytes)
+        return source.clone()
+    layout = Layout(source.dtype, source.shape, contiguous_strides(source.shape), 0)
+    with pager.exclusive():
+        paged = wrap(pager.create(source.nbytes, Label(Kind.TEMPORARY, name)), layout)
+    length = _BYTES_FOR_EACH_MAPPING // source.element_size()
+    del source
+    for index, target in enumerate(paged.view(-1).split(length)):
+        target.copy_(reader.tensor(name).view(-1)[index * length : (index + 1) * length])
+        reader.count(target.nbytes)
+    return paged
+
+
+class _Reader:
+    """Gives tensors that are mapped from the file, and not yet read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._open()
+
+    def tensor(self, name: str) -> Tensor:
+        with self._naming_the_file():
+            return self._get(name)
+
+    def count(self, nbytes: int) -> None:
+        self._bytes_read += nbytes
+        if self._bytes_read >= _BYTES_FOR_EACH_MAPPING:
+            self._open()
+
+    def _open(self) -> None:
+        from safetensors import safe_open
+
+        self._bytes_read = 0
+        self._get: Callable[[str], Tensor]
+        with self._naming_the_file():
+            if self._path.suffix == ".safetensors":
+                file = safe_open(self._path, framework="pt")
+                self.names, self._get = list(file.keys()), file.get_tensor
+            else:
+                tensors = torch.load(self._path, map_location="cpu", mmap=True, weights_only=True)
+                if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+                    raise RuntimeError("it is not a state dict")
+                self.names, self._get = list(tensors), tensors.__getitem__
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        from safetensors import SafetensorError
+
+        try:
+            yield
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
+            raise FormatError(
+                f"Cannot read the weights in {self._path}: {error}. "
+                "Download the model again, or save it again as safetensors."
+            ) from error

@@ -1,0 +1,87 @@
+"""Pages the tensors that autograd saves for the backward pass."""
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchspill import _torch_private as private
+from torchspill.memory.pager import Pager
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.paged import copy_of
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, Kind, Label, PagedStorage
+
+_LABEL = Label(Kind.ACTIVATION, "the forward pass")
+
+
+class _Saved(NamedTuple):
+    """``tensor`` is the saved tensor itself or, if that is paged here, an empty one with its version."""
+
+    tensor: Tensor
+    version: int
+    layout: Layout | None = None
+    storage: PagedStorage | None = None
+
+
+class Activations:
+    """Saved-tensor hooks. A whole storage is paged, so views of any layout come back as they were."""
+
+    def __init__(self, pager: Pager) -> None:
+        # Weak, because Ctrl-C in a forward pass can leave the hooks pushed.
+        self._pager = weakref.ref(pager)
+
+    def start(self) -> None:
+        if torch.is_grad_enabled() and private.can_push_saved_tensor_hooks():
+            private.push_saved_tensor_hooks(self, _unpack)
+
+    def is_current(self) -> bool:
+        return private.current_pack_hook() is self
+
+    def stop(self) -> None:
+        if self.is_current():
+            private.pop_saved_tensor_hooks()
+
+    def __call__(self, tensor: Tensor) -> _Saved:
+        pager, version = self._pager(), private.version(tensor)
+        if pager is None or pager.closed or not _is_worth_paging(tensor):
+            # An output that held its own graph would never be freed.
+            return _Saved(tensor if tensor.is_leaf else tensor.detach(), version)
+        with pager.exclusive():
+            pager.prepare()
+            storage = pager.adopt(tensor.untyped_storage(), _LABEL)
+        witness = tensor.detach()
+        private.set_data(witness, torch.empty(0, device=private.CPU))
+        return _Saved(witness, version, Layout.of(tensor), storage)
+
+
+def _is_worth_paging(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is Tensor
+        and private.is_ordinary(tensor)
+        and tensor.untyped_storage().nbytes() >= SMALLEST_PAGED_BYTES
+        and not isinstance(tensor._base, nn.Parameter)
+    )
+
+
+def _unpack(saved: _Saved) -> Tensor:
+    """Gives an ordinary tensor, since some backward formulas take other paths for a subclass."""
+    tensor, version, layout, storage = saved
+    # Hooks switch off autograd's own check.
+    if private.version(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a tensor of shape {list(layout.shape if layout else tensor.shape)} is at version "
+            f"{private.version(tensor)}; expected version {version} instead. Hint: enable anomaly detection "
+            "to find the operation, with torch.autograd.set_detect_anomaly(True)."
+        )
+    if layout is None or storage is None:
+        return tensor
+    pager = storage.pager
+    assert isinstance(pager, Pager)
+    with pager.exclusive():
+        outside = storage.outside()
+        if outside is not None:
+            return layout.over(outside)
+        pager.prepare()
+        return copy_of(layout, lambda start, stop: pager.read(storage, start, stop))

@@ -1,0 +1,214 @@
+"""Turns the tensors of models and optimizers into paged ones, in place, and back again."""
+
+import gc
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchspill import _torch_private as private
+from torchspill._sizes import KIB, MIB, format_size
+from torchspill.errors import TorchspillError
+from torchspill.memory.pager import Pager
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.paged import PagedTensor, drop_own_attributes
+from torchspill.memory.stateful.parameter import (
+    PagedParameter,
+    page_future_gradients,
+    page_gradient,
+    paged_class_for,
+)
+from torchspill.memory.stateful.storage import Kind, Label, PagedStorage, storage_of
+
+# Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
+_SMALLEST_PAGED_BUFFER = 64 * KIB
+_BYTES_BETWEEN_TRIMS = 32 * MIB
+
+
+class Adopter:
+    """Callers hold the pager's lock."""
+
+    def __init__(self, pager: Pager) -> None:
+        self._pager = pager
+        self._untrimmed_bytes = 0
+        self._unchecked: list[PagedStorage] = []
+
+    def check_model(self, model: nn.Module) -> None:
+        """Refuses what cannot be managed, before anything is changed."""
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if isinstance(tensor, PagedTensor):
+                owner = storage_of(tensor).pager
+                if owner is not self._pager and not owner.closed:
+                    raise TorchspillError(
+                        f"{name!r} is already paged by another manager. Use that one, or close it first."
+                    )
+            elif not (tensor.is_cpu or tensor.is_meta):
+                raise TorchspillError(
+                    f"{name!r} is on {tensor.device}, and torchspill has no GPU tier yet. "
+                    "Move the model to the CPU, or train it without torchspill."
+                )
+
+    def adopt_model(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
+        """With ``spare_graphs``, tensors that a live graph refers to are left for later."""
+        for name, parameter in model.named_parameters():
+            if not (spare_graphs and _is_in_a_graph(parameter)):
+                self.adopt_parameter(parameter, name, rename=rename)
+        for name, buffer in model.named_buffers():
+            if not isinstance(buffer, nn.parameter.UninitializedTensorMixin):
+                self.adopt_buffer(buffer, name, rename=rename)
+
+    def adopt_parameter(self, parameter: Tensor, name: str, *, rename: bool = False) -> None:
+        # functional_call puts tensors that are not parameters in their places.
+        if not isinstance(parameter, nn.Parameter) or nn.parameter.is_lazy(parameter):
+            return
+        if (
+            isinstance(parameter, PagedParameter)
+            and storage_of(parameter).pager is self._pager
+            and not rename
+        ):
+            return
+        if not self._adopt(parameter, Label(Kind.PARAMETER, name), rename):
+            if not parameter.is_meta and not isinstance(parameter, PagedTensor):
+                warnings.warn(
+                    f"A parameter that is a {type(parameter).__name__} on {parameter.device} with layout "
+                    f"{parameter.layout}, or is in shared memory, cannot be paged. It stays outside the budget.",
+                    stacklevel=2,
+                )
+            return
+        if not isinstance(parameter, PagedParameter):  # nn.Parameter(paged) only marks its argument's class.
+            parameter.__class__ = PagedParameter
+            drop_own_attributes(parameter)
+        page_future_gradients(parameter)
+        page_gradient(parameter)
+
+    def adopt_buffer(self, buffer: Tensor, name: str, *, rename: bool = False) -> None:
+        if buffer.layout is torch.strided and buffer.nbytes >= _SMALLEST_PAGED_BUFFER and buffer.is_leaf:
+            self._adopt(buffer, Label(Kind.BUFFER, name), rename)
+
+    def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, PagedTensor) and storage_of(parameter).pager is self._pager:
+                owner = storage_of(parameter).label
+                for key, value in state.items() if isinstance(state, dict) else ():
+                    # Step counts are read on every update, and kernels want them as they are.
+                    if isinstance(value, Tensor) and value.dim() > 0 and value.is_leaf:
+                        role = (key, owner.role, parameter.storage_offset())
+                        self._adopt(value, Label(Kind.OPTIMIZER_STATE, owner.name, role), rename=False)
+
+    def _adopt(self, tensor: Tensor, label: Label, rename: bool) -> bool:
+        """Returns whether the tensor is now paged here."""
+        if isinstance(tensor, PagedTensor):
+            storage = storage_of(tensor)
+            if storage.pager is self._pager and storage.label.kind is Kind.TEMPORARY:
+                self._pager.relabel(storage, label)
+            elif storage.pager is self._pager and rename:
+                self._pager.relabel(storage, storage.label._replace(name=label.name))
+            return storage.pager is self._pager
+        if not _can_swap(tensor):
+            return False
+        storage = self._pager.adopt(tensor.untyped_storage(), label)
+        _swap_in(tensor, storage)
+        self._page(storage)
+        if storage.ordinary is not None and storage.nbytes:
+            self._unchecked.append(storage)
+        return True
+
+    def _page(self, storage: PagedStorage) -> None:
+        self._pager.tidy()
+        self._pager.page_if_unshared(storage)
+        self._untrimmed_bytes += storage.nbytes
+        if self._untrimmed_bytes >= _BYTES_BETWEEN_TRIMS:
+            self._untrimmed_bytes = 0
+            self._pager.allocator.trim()
+
+    def adopt_aliases(self) -> None:
+        """Pages the other tensors on what has been adopted, such as a loaded state dict that is still held."""
+        unchecked, self._unchecked = self._unchecked, []
+        shared = {}
+        for storage in unchecked:
+            self._page(storage)
+            if storage.ordinary is not None:
+                shared[private.storage_id(storage.ordinary)] = storage
+        if not shared:
+            return
+        for tensor in _live_tensors(Tensor):
+            if type(tensor) is Tensor and _can_swap(tensor) and not tensor.requires_grad:
+                aliased = shared.get(private.storage_id(tensor.untyped_storage()))
+                if aliased is not None:
+                    _swap_in(tensor, aliased)
+                    tensor._exportable = True  # type: ignore[attr-defined]
+        for storage in shared.values():
+            self._page(storage)
+
+    def warn_of_shared(self) -> None:
+        shared = [s for s in self._pager.shared if s.label.kind is Kind.PARAMETER and s.nbytes]
+        if shared:
+            warnings.warn(
+                f"{format_size(sum(s.nbytes for s in shared))} of parameters, among them "
+                f"{shared[0].label.name!r}, share memory with an array, a view or a graph. They stay outside "
+                "the budget until that is deleted.",
+                stacklevel=4,
+            )
+
+
+def _is_in_a_graph(parameter: Tensor) -> bool:
+    return not isinstance(parameter, PagedTensor) and private.has_other_holders(parameter)
+
+
+def _can_swap(tensor: Tensor) -> bool:
+    cls = type(tensor)
+    simple = cls is Tensor or (
+        issubclass(cls, nn.Parameter) and cls.__torch_function__ is private.no_torch_function
+    )
+    return simple and private.is_ordinary(tensor) and tensor.is_leaf and not tensor.is_shared()
+
+
+def _swap_in(tensor: Tensor, storage: PagedStorage) -> None:
+    cls: Any = type(tensor)
+    with torch.inference_mode(tensor.is_inference()):
+        wrapper_class = PagedTensor if cls is Tensor else paged_class_for(cls)
+        _swap(tensor, private.as_class(wrapper_class, storage.shell(Layout.of(tensor)), tensor.requires_grad))
+
+
+def _swap(tensor: Tensor, replacement: Tensor) -> None:
+    """Keeps the object, so that ties, optimizers and weak references all follow."""
+    if tensor.requires_grad and private.has_other_holders(tensor):
+        _refuse_older_graphs(tensor)
+    replacement.grad_dtype = tensor.grad_dtype
+    replacement.grad = tensor.grad
+    private.swap_contents(tensor, replacement)
+    # Views and graphs may keep the old contents alive. They must not keep the bytes.
+    replacement.grad = None
+    if not isinstance(replacement, PagedTensor):
+        private.set_data(replacement, replacement.new_empty(()).expand(replacement.shape))
+
+
+def _refuse_older_graphs(tensor: Tensor) -> None:
+    def refuse(_: object) -> None:
+        raise TorchspillError(
+            "This backward pass belongs to a graph, or a DistributedDataParallel, made before its parameters "
+            "were managed or given back, so its gradients would be lost. Build it after manage() or close()."
+        )
+
+    with torch.enable_grad():
+        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(refuse)
+
+
+def _live_tensors(cls: type[Tensor]) -> Iterator[Tensor]:
+    # Not isinstance, which would wake lazy proxies by asking for their class.
+    return (item for item in gc.get_objects() if issubclass(type(item), cls))
+
+
+def give_back(storages: Iterable[PagedStorage]) -> None:
+    """Makes every wrapper of these storages an ordinary tensor. Results inside a live graph stay wrappers."""
+    wanted = set(storages)
+    for tensor in _live_tensors(PagedTensor):
+        assert isinstance(tensor, PagedTensor)
+        storage = getattr(private.own_storage(tensor), "paged", None)
+        if storage in wanted and tensor.is_leaf:
+            with torch.inference_mode(tensor.is_inference()):
+                _swap(tensor, tensor.as_ordinary(Layout.of(tensor).over(storage.ordinary)))
+            drop_own_attributes(tensor)
+            private.remove_post_accumulate_hook(tensor, page_gradient)

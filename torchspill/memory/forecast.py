@@ -1,0 +1,200 @@
+"""Records each pass over the model, and follows the last one like it.
+
+A *pass* runs from one call of the model to the next, so it holds the backward and the optimizer step.
+The forecast is only a hint: a pass that departs from it is slower, never wrong.
+"""
+
+import itertools
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torchspill.memory.planner import Plan, make_plan
+from torchspill.memory.schedule import Access, Schedule, Step
+from torchspill.memory.stateful.storage import Backing, Block, Kind, Label, Mode, PagedStorage
+
+_LONGEST_RECORDING = 300_000
+_KEYS_KEPT = 256
+_SCHEDULES_KEPT = 8
+_MISSES_UNTIL_LOST = 4
+_FLEETING = (Kind.ACTIVATION, Kind.TEMPORARY)
+
+
+class Forecast:
+    """``position`` is the compute step that is running, in ``schedule``."""
+
+    def __init__(self) -> None:
+        self.schedule: Schedule | None = None
+        self.plan: Plan | None = None
+        self.position = -1
+        self.passes = 0
+        self.updated = False
+        self.steps_seen = 0
+        self.steps_foreseen = 0
+        self._misses = 0
+        self._prefetched_to = -1
+        self._recording: list[tuple[str, list[tuple[Backing, int, int, Mode]]]] = []
+        self._keys: tuple[Hashable, ...] = ()
+        self._known: OrderedDict[Hashable, Schedule] = OrderedDict()
+        self._plans: weakref.WeakKeyDictionary[Schedule, tuple[int, Plan]] = weakref.WeakKeyDictionary()
+        self._by_role: weakref.WeakValueDictionary[Hashable, PagedStorage] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        self._temporaries: list[Backing] = []
+        self._activations: list[Backing] = []
+        self._last_update: Hashable = None
+        self._passes_since_update = 0
+
+    @property
+    def following(self) -> bool:
+        return self.schedule is not None and self._misses < _MISSES_UNTIL_LOST
+
+    # --- Roles ---
+
+    def assign(self, storage: PagedStorage, label: Label) -> None:
+        """Activations and temporaries are named by their order of birth in the pass."""
+        if label.role is None:
+            born = self._activations if label.kind is Kind.ACTIVATION else self._temporaries
+            if label.kind in _FLEETING and self.passes and len(born) < _LONGEST_RECORDING:
+                label = label._replace(role=(label.kind.value, len(born)))
+                born.append(storage.backing)
+            else:
+                label = label._replace(role=next(self._serials))
+        if self._by_role.get(storage.label.role) is storage:
+            del self._by_role[storage.label.role]
+        storage.backing.label = label
+        self._by_role[label.role] = storage
+
+    def _settle_roles(self) -> None:
+        """A temporary that outlives its pass gets a lasting name."""
+        ordinal = 0
+        for backing in self._temporaries:
+            if backing.label.kind is not Kind.TEMPORARY:
+                continue
+            if backing.alive and (storage := self._by_role.get(backing.label.role)) is not None:
+                self.assign(storage, backing.label._replace(role=next(self._serials)))
+            elif self.schedule is None:
+                # A first pass also makes the optimizer's state, which later passes will not count.
+                backing.label = backing.label._replace(role=(Kind.TEMPORARY.value, ordinal))
+                ordinal += 1
+        self._temporaries.clear()
+        if self.updated or not any(backing.alive for backing in self._activations):
+            self._activations.clear()
+
+    # --- Passes ---
+
+    def begin_pass(self, kind: Hashable, trains: bool, budget: int) -> None:
+        """``kind`` tells apart passes that start differently, such as training and evaluation."""
+        self._settle_roles()
+        self._learn()
+        if self.updated:
+            self._passes_since_update = 0
+        # The second key tells the last of several accumulating passes from the others.
+        exact = (kind, trains, self._last_update, self._passes_since_update if trains else 0)
+        self._keys = (exact, (kind, trains))
+        self._passes_since_update += trains
+        self.passes += 1
+        self.updated = False
+        self.position = self._prefetched_to = -1
+        self._misses = 0
+        self.schedule = next((self._known[key] for key in self._keys if key in self._known), None)
+        self.plan = None if self.schedule is None else self._plan_for(self.schedule, budget)
+
+    def _learn(self) -> None:
+        steps = [
+            Step(op, tuple(Access((b.label.role, index), size, mode) for b, index, size, mode in accesses))
+            for op, accesses in self._recording
+        ]
+        self._recording = []
+        if not steps:
+            return
+        repeated = next((known for known in set(self._known.values()) if known.steps == steps), None)
+        schedule = repeated or Schedule(steps)
+        for key in self._keys:
+            self._known[key] = schedule
+            self._known.move_to_end(key)
+        while len(self._known) > _KEYS_KEPT or len(set(self._known.values())) > _SCHEDULES_KEPT:
+            self._known.popitem(last=False)
+
+    def clear(self) -> None:
+        self.schedule = self.plan = None
+        for kept in (self._known, self._recording, self._temporaries, self._activations):
+            kept.clear()
+
+    def _plan_for(self, schedule: Schedule, budget: int) -> Plan:
+        if self._plans.get(schedule, (None,))[0] != budget:
+            self._plans[schedule] = (budget, make_plan(schedule, budget))
+        return self._plans[schedule][1]
+
+    def observe(self, op: str, blocks: Mapping[Block, Mode]) -> range:
+        """Takes one compute step. Returns the positions that were jumped over, forwards or back."""
+        if self.passes and len(self._recording) < _LONGEST_RECORDING:
+            self._recording.append((op, [(b.backing, b.index, b.size, mode) for b, mode in blocks.items()]))
+        for block, mode in blocks.items():
+            if mode is not Mode.READ and block.backing.label.kind is Kind.PARAMETER:
+                self.updated, self._last_update = True, block.backing.label.role
+        self.steps_seen += 1
+        if self.schedule is None:
+            return range(0)
+        expected = self.position + 1
+        found = self.schedule.locate(op, next(iter(blocks)).role, expected)
+        if found is None:
+            self._misses += 1
+            return range(0)
+        self._misses = 0
+        self.steps_foreseen += 1
+        self.position = found
+        if found < expected:
+            self._prefetched_to = found
+        return range(min(found, expected), max(found, expected))
+
+    # --- Predictions ---
+
+    def blocks_at(self, position: int, *, read_only: bool = False) -> Iterator[Block]:
+        """The live blocks in the roles that a step uses; with ``read_only``, those whose values it needs."""
+        assert self.schedule is not None
+        for access in self.schedule[position].accesses:
+            role: Any = access.role
+            storage = self._by_role.get(role[0])
+            if storage is None or (read_only and access.mode is Mode.OVERWRITE):
+                continue
+            if role[1] < len(storage.blocks):
+                yield storage.blocks[role[1]]
+
+    def upcoming(self) -> Iterator[Block]:
+        """The blocks to prefetch, soonest first. A caller that stops early gets the rest next time."""
+        if self.plan is not None and self.following and self.position >= 0:
+            for position in range(max(self._prefetched_to, self.position) + 1, self._horizon() + 1):
+                yield from self.blocks_at(position, read_only=True)
+                self._prefetched_to = position
+
+    def is_needed_soon(self, block: Block) -> bool:
+        if self.schedule is None or not self.following:
+            return False
+        use = self.schedule.next_use(block.role, self.position)
+        return use is not None and use <= self._horizon()
+
+    def should_write_back(self, block: Block) -> bool:
+        if self.plan is None or self._misses:
+            return False
+        return block.role in self.plan.write_back.get(self.position, ())
+
+    def _horizon(self) -> int:
+        assert self.plan is not None
+        return self.plan.horizon[max(self.position, 0)]
+
+
+class UsesOfBlocks(Mapping[Any, Sequence[int]]):
+    """A schedule as the containers want it: by block, for blocks that are not yet born too."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._uses = schedule.uses
+
+    def __getitem__(self, block: Block) -> Sequence[int]:
+        return self._uses.get(block.role, ())
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0

@@ -1,0 +1,431 @@
+"""The pager: pins blocks for ops, and takes storages in and gives them back.
+
+It implements the protocol in stateful/storage.py, whose note says where a storage's values can be.
+"""
+
+import dataclasses
+import gc
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from torchspill import _libc
+from torchspill import _torch_private as private
+from torchspill._libc import PAGE
+from torchspill._sizes import MIB, format_size
+from torchspill.errors import BudgetError, TorchspillError
+from torchspill.memory.allocator import Allocator
+from torchspill.memory.forecast import Forecast
+from torchspill.memory.loans import Loans
+from torchspill.memory.mover import Mover
+from torchspill.memory.policies import PlacementPolicy, Room
+from torchspill.memory.shared import SharedStorages
+from torchspill.memory.stateful import Ledger, TensorState
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import Backing, Block, Label, Mode, PagedStorage, Pin, Span
+from torchspill.memory.tiers.disk import DiskTier
+from torchspill.memory.tiers.host import HostTier
+from torchspill.memory.tiers.window import Window
+
+_LARGEST_BLOCK = 64 * MIB
+# A slice of a fused optimizer step may straddle two blocks in each of five tensors.
+_BLOCKS_IN_A_BUDGET = 16
+
+
+def block_bytes_for(limit: int) -> int:
+    """A power of two, so that slices of any dtype end where blocks do."""
+    return min(1 << max(limit // _BLOCKS_IN_A_BUDGET, PAGE).bit_length() - 1, _LARGEST_BLOCK)
+
+
+class Pager:
+    """Storages keep their pager alive, and it refers to them only weakly."""
+
+    def __init__(
+        self, room: Room, policy: PlacementPolicy, disk: DiskTier, eviction: str, allocator: Allocator
+    ) -> None:
+        limit = policy.kept_bytes(room)
+        self.block_bytes = block_bytes_for(limit)
+        self.closed = False
+        self.pinned_bytes = 0
+        self.ledger = Ledger()
+        self.forecast = Forecast()
+        self.mover = Mover(HostTier(self.block_bytes), disk, self.forecast, limit, eviction)
+        self.allocator = allocator
+        self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
+        self.shared = SharedStorages()
+        self._room = room
+        self._policy = policy
+        self._loans = Loans()
+        self._dead: deque[tuple[Backing, list[Block]]] = deque()
+        self._adoption_failed = False
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    @property
+    def in_own_process(self) -> bool:
+        return os.getpid() == self._pid
+
+    def exclusive(self) -> AbstractContextManager[Any]:
+        if not self.in_own_process and not self.closed:
+            raise TorchspillError(
+                "A paged tensor was used in a forked process, such as a DataLoader worker, where its values "
+                "are not. Use it in the process that manages it, or give the worker an ordinary copy."
+            )
+        return self._lock
+
+    # --- Between ops ---
+
+    def forget(self, backing: Backing, blocks: list[Block]) -> None:
+        backing.alive = False
+        if blocks:
+            self._dead.append((backing, blocks))
+
+    def tidy(self) -> None:
+        """Frees what has died, and ends the loans that are over. It cannot fail."""
+        if self._loans:
+            for pin in self._loans.ended():
+                # A borrower may have written to anything that it held.
+                self._release(Pin(dict.fromkeys(pin.blocks, Mode.WRITE)), succeeded=True)
+        while self._dead:
+            self.mover.free(*self._dead.popleft())
+
+    def prepare(self) -> None:
+        if self.closed:
+            return
+        self.tidy()
+        self.mover.settle_finished()
+        # Retrying before each op would keep the user from reading what is still in memory.
+        if not self._adoption_failed:
+            for storage in self.shared.some():
+                self.page_if_unshared(storage)
+        if self.allocator.check(self.mover.host.used_bytes):
+            self._follow_unmanaged_peak()
+
+    def page_all_unshared(self) -> None:
+        self._adoption_failed = False
+        self.prepare()
+        for storage in self.shared:
+            self.page_if_unshared(storage)
+
+    def begin_pass(self, kind: Hashable, trains: bool) -> None:
+        self.tidy()
+        self.forecast.begin_pass(kind, trains, self.mover.limit)
+        self.mover.reorder()
+
+    def measure_anew(self) -> None:
+        self.allocator.restart()
+        self.allocator.check(self.mover.host.used_bytes)
+        self._follow_unmanaged_peak()
+
+    def _follow_unmanaged_peak(self) -> None:
+        self._room = dataclasses.replace(self._room, peak_unmanaged=self.allocator.peak_unmanaged)
+        self.mover.limit = self._policy.kept_bytes(self._room)
+
+    # --- Pinning ---
+
+    def pin(self, op: str, spans: Sequence[Span]) -> Pin:
+        pin = Pin({})
+        reach: dict[PagedStorage, int] = {}
+        for storage, start, stop, mode in spans:
+            self._check_alive(storage)
+            outside = storage.outside()
+            if outside is not None:
+                pin.storages[storage] = outside
+                continue
+            reach[storage] = max(reach.get(storage, 0), stop)
+            for block in self._blocks_in(storage, start, stop):
+                covered = start <= block.start and stop >= min(block.start + block.size, storage.nbytes)
+                wanted = Mode.WRITE if mode is Mode.OVERWRITE and not covered else mode
+                pin.blocks[block] = wanted if pin.blocks.get(block, wanted) is wanted else Mode.WRITE
+        self._acquire(op, pin)
+        for storage, stop in reach.items():
+            memory = storage.backing.memory
+            # It ends with the span, so a kernel that would resize its output past that raises.
+            pin.storages[storage] = storage.real_storage(memory.address if memory else 0, stop, memory)
+        return pin
+
+    def unpin(self, pin: Pin, succeeded: bool) -> None:
+        # After a failure, what still refers to the memory is the traceback.
+        if not (succeeded and self._loans.take_if_borrowed(pin)):
+            self._release(pin, succeeded)
+
+    def _blocks_in(self, storage: PagedStorage, start: int, stop: int) -> list[Block]:
+        return storage.blocks[start // self.block_bytes : (stop - 1) // self.block_bytes + 1] if stop else []
+
+    def _check_alive(self, storage: PagedStorage) -> None:
+        if not storage.backing.alive:
+            raise TorchspillError(
+                f"The {storage.label} was dropped by manager.close(discard=True). "
+                "Use manager.close() to keep the values."
+            )
+
+    def _acquire(self, op: str, pin: Pin) -> None:
+        if not pin.blocks:
+            return
+        self._check_fits(op, pin)
+        mover, held = self.mover, Pin({})
+        try:
+            for block in pin.blocks:
+                self.pinned_bytes += 0 if block.pins else block.size
+                block.pins += 1
+                held.blocks[block] = Mode.READ
+                block.backing.exposed = False
+                mover.keep(block)
+                if block.tier == mover.host.name:
+                    block.trans_state(TensorState.COMPUTE)
+            self._observe(op, pin)
+            for block, mode in pin.blocks.items():
+                if block.tier != mover.host.name:
+                    if mode is Mode.OVERWRITE:
+                        held.unread.append(block)
+                    mover.fetch(block, read=mode is not Mode.OVERWRITE)
+            mover.prefetch()
+            for block, mode in pin.blocks.items():
+                # An op may read a block while it is being written back, but not change it.
+                if block.transfer is not None and not (block.transfer.is_write and mode is Mode.READ):
+                    mover.settle(block)
+        except BaseException:
+            self._release(held, succeeded=False)
+            raise
+        pin.unread = held.unread
+
+    def _observe(self, op: str, pin: Pin) -> None:
+        was_following = self.forecast.following
+        jumped = self.forecast.observe(op, pin.blocks)
+        if self.forecast.following != was_following:
+            self.mover.reorder()
+        elif jumped:
+            self.mover.rekey(jumped)
+
+    def _release(self, pin: Pin, succeeded: bool) -> None:
+        mover = self.mover
+        for block, mode in pin.blocks.items():
+            block.pins -= 1
+            self.pinned_bytes -= 0 if block.pins else block.size
+            if block.tier != mover.host.name:
+                if not block.is_null():
+                    block.trans_state(TensorState.HOLD)
+            elif not succeeded and block in pin.unread:
+                mover.release(block)
+            else:
+                block.dirty |= mode is not Mode.READ
+                if not block.pins:
+                    block.trans_state(TensorState.HOLD)
+                    mover.mark_used(block)
+                    if block.dirty and self.forecast.should_write_back(block):
+                        mover.write_back_early(block)
+
+    def _check_fits(self, op: str, pin: Pin) -> None:
+        def needed() -> int:
+            return self.pinned_bytes + sum(block.size for block in pin.blocks if not block.pins)
+
+        if needed() > self.mover.limit and self._loans:
+            self.tidy()
+            while needed() > self.mover.limit and self._loans.wait_for_oldest_collective():
+                self.tidy()
+            if needed() > self.mover.limit:
+                gc.collect()  # A borrower may be garbage in a cycle.
+                self.tidy()
+        if needed() > self.mover.limit:
+            raise _too_small(op, pin, needed(), self.mover.limit)
+
+    # --- Taking storages in ---
+
+    def create(self, nbytes: int, label: Label) -> PagedStorage:
+        if self.closed or not nbytes:
+            return self.adopt(UntypedStorage(nbytes, device=private.CPU).fill_(0), label)
+        storage = self._register(PagedStorage(self, Backing(label, nbytes)))
+        storage.blocks = self._new_blocks(storage.backing)
+        return storage
+
+    def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
+        adopted = getattr(storage, "paged", None) or self.shared.find(storage)
+        if adopted is None:
+            adopted = self._register(PagedStorage(self, Backing(label, storage.nbytes()), storage))
+            self.shared.add(adopted)
+        return adopted
+
+    def relabel(self, storage: PagedStorage, label: Label) -> None:
+        self.forecast.assign(storage, label)
+
+    def _register(self, storage: PagedStorage) -> PagedStorage:
+        self.storages.add(storage)
+        self.forecast.assign(storage, storage.label)
+        return storage
+
+    def _new_blocks(self, backing: Backing) -> list[Block]:
+        total, size = backing.padded_bytes, self.block_bytes
+        starts = enumerate(range(0, total, size))
+        return [
+            Block(backing, index, start, min(size, total - start), self.ledger) for index, start in starts
+        ]
+
+    def page_if_unshared(self, storage: PagedStorage) -> None:
+        ordinary = storage.ordinary
+        if ordinary is None or self.closed or storage.resident is not None:
+            return
+        if storage.repointed:
+            storage.recall()
+        if private.storage_has_tensors(ordinary) or not 0 < storage.nbytes == ordinary.nbytes():
+            return
+        blocks = self._new_blocks(storage.backing)
+        try:
+            self._fill(storage.backing, blocks, ordinary)
+        except BaseException:
+            self._adoption_failed = True
+            self.mover.free(storage.backing, blocks)
+            raise
+        storage.blocks, storage.ordinary = blocks, None
+
+    def _fill(self, backing: Backing, blocks: list[Block], source: UntypedStorage) -> None:
+        if blocks[0].size > self.mover.limit - self.pinned_bytes:
+            self.mover.disk_region(backing).write_unaligned(
+                _libc.buffer_at(source.data_ptr(), backing.nbytes)
+            )
+            self.mover.transfers.bytes_written += backing.padded_bytes
+            for block in blocks:
+                block.stored = True
+                block.place(self.mover.disk.name)
+            return
+        for block in blocks:
+            pin, succeeded = Pin({block: Mode.OVERWRITE}), False
+            self._acquire("adopt", pin)
+            try:
+                assert backing.memory is not None
+                nbytes = min(block.size, backing.nbytes - block.start)
+                copy_bytes(backing.memory.address + block.start, source.data_ptr() + block.start, nbytes)
+                succeeded = True
+            finally:
+                self._release(pin, succeeded)
+
+    # --- Giving values out ---
+
+    def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
+        """Like ``copy_out``, but block by block through memory, so that the schedule can prefetch it."""
+        if storage.outside() is not None or self.block_bytes > self.mover.limit - self.pinned_bytes:
+            return self.copy_out(storage, start, stop)
+        self._check_alive(storage)
+        copy = UntypedStorage(stop - start, device=private.CPU)
+        for block in self._blocks_in(storage, start, stop):
+            first, last = max(start, block.start), min(stop, block.start + block.size)
+            pin = Pin({block: Mode.READ})
+            self._acquire("read", pin)
+            try:
+                assert storage.backing.memory is not None
+                copy_bytes(
+                    copy.data_ptr() + first - start, storage.backing.memory.address + first, last - first
+                )
+            finally:
+                self._release(pin, succeeded=True)
+        return copy
+
+    def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
+        self._check_alive(storage)
+        copy = UntypedStorage(stop - start, device=private.CPU)
+        outside = storage.outside()
+        if outside is not None:
+            copy_bytes(copy.data_ptr(), outside.data_ptr() + start, stop - start)
+            return copy
+        for block in self._blocks_in(storage, start, stop):
+            first, last = max(start, block.start), min(stop, block.start + block.size)
+            self.mover.copy_out(block, first, last, copy.data_ptr() + first - start)
+        return copy
+
+    def share(self, storage: PagedStorage, *, on_disk: bool) -> UntypedStorage:
+        self._check_alive(storage)
+        self.tidy()
+        if on_disk and not self._adoption_failed:
+            self.page_if_unshared(storage)
+        for real in (storage.resident, storage.outside(), self._loans.lent(storage)):
+            if real is not None:
+                return real
+        if any(block.pins for block in storage.blocks):
+            # Someone is using this very memory, so the values cannot move.
+            pin = self.pin("share", [Span(storage, 0, storage.nbytes, Mode.WRITE)])
+            real = pin.storages[storage]
+            self.unpin(pin, succeeded=True)
+            return real
+        if on_disk:
+            try:
+                return self._show_on_disk(storage)
+            except TorchspillError:
+                pass  # A full disk must not stop the user from saving to another one.
+        self.make_ordinary(storage, self.copy_out(storage, 0, storage.nbytes))
+        assert storage.ordinary is not None
+        return storage.ordinary
+
+    def make_ordinary(self, storage: PagedStorage, values: UntypedStorage) -> None:
+        blocks, storage.blocks, storage.ordinary = storage.blocks, [], values
+        if storage.window is not None and storage.window.region is not None:
+            storage.window = storage.window_storage = None
+        self.mover.free(storage.backing, blocks)
+        self.shared.add(storage)
+
+    def _show_on_disk(self, storage: PagedStorage) -> UntypedStorage:
+        mover = self.mover
+        for block in storage.blocks:
+            if block.tier != mover.disk.name:
+                if block.is_null():
+                    mover.fetch(block, read=True)
+                    mover.mark_used(block)
+                block.dirty |= not block.stored and block.transfer is None
+                mover.evict(block)
+        for block in storage.blocks:
+            mover.settle(block)
+        storage.backing.exposed = True
+        storage.window = storage.window or Window(storage.backing.padded_bytes)
+        storage.window.show(mover.disk_region(storage.backing))
+        real = storage.real_storage(storage.window.address, storage.nbytes, storage.window)
+        storage.window_storage = weakref.ref(real)
+        return real
+
+    # --- Closing ---
+
+    def finish_loans(self) -> None:
+        while self._loans.wait_for_oldest_collective():
+            pass
+        self.tidy()
+
+    def discard(self, storage: PagedStorage) -> None:
+        self.mover.free(storage.backing, storage.blocks)
+        storage.backing.alive = False
+        storage.blocks, storage.ordinary, storage.window, storage.window_storage = [], None, None, None
+
+    def close(self) -> None:
+        """Every storage has been made ordinary, or discarded."""
+        self.tidy()
+        self.closed = True
+        self.forecast.clear()
+        self.mover.close()
+        self.allocator.trim()
+
+
+def copy_bytes(target: int, source: int, nbytes: int) -> None:
+    """Through torch, which uses all of its threads."""
+    layout = Layout(torch.uint8, (nbytes,), (1,), 0)
+    with private.without_dispatch():
+        layout.over(private.storage_at(target, nbytes)).copy_(layout.over(private.storage_at(source, nbytes)))
+
+
+def _too_small(op: str, pin: Pin, needed: int, limit: int) -> BudgetError:
+    sizes: dict[Backing, int] = {}
+    for block in pin.blocks:
+        sizes[block.backing] = sizes.get(block.backing, 0) + block.size
+    largest = sorted(sizes.items(), key=lambda entry: -entry[1])
+    operands = ", ".join(f"the {backing.label} ({format_size(size)})" for backing, size in largest[:3])
+    if len(largest) > 3:
+        operands += f" and {len(largest) - 3} more"
+    held = needed - sum(sizes.values())
+    beside = f", beside {format_size(held)} held by manager.resident() or an alias" if held > 0 else ""
+    return BudgetError(
+        f"The budget of {format_size(limit)} is too small: {op} needs {operands} in memory at once{beside}. "
+        f"The least budget that would do is {format_size(needed)} ({needed} bytes).",
+        needed,
+    )

@@ -1,0 +1,101 @@
+"""Turns a schedule and a budget into transfers. Pure: it moves nothing and reads no clock."""
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torchspill.memory.schedule import Schedule
+from torchspill.memory.stateful.storage import Mode
+
+
+@dataclass(frozen=True)
+class Plan:
+    """By position in the schedule.
+
+    ``horizon``: the last position whose blocks should be on their way in by then.
+    ``write_back``: the roles that have just had their last write before they are evicted.
+    ``spills``: whether the budget is too small to hold everything.
+    """
+
+    horizon: list[int]
+    write_back: dict[int, set[Hashable]]
+    spills: bool
+
+
+def prefetch_bytes(budget: int) -> int:
+    return budget // 4
+
+
+def slack_bytes(budget: int) -> int:
+    """Memory that is on its way out, or is pooled, so that making room seldom waits or faults."""
+    return budget // 8
+
+
+def make_plan(schedule: Schedule, budget: int) -> Plan:
+    horizon = _horizons(schedule, prefetch_bytes(budget))
+    spills, _ = _simulate(schedule, budget)
+    if not spills:
+        return Plan(horizon, {}, spills)
+    _, write_back = _simulate(schedule, budget - prefetch_bytes(budget) - slack_bytes(budget))
+    return Plan(horizon, write_back, spills)
+
+
+def _horizons(schedule: Schedule, window: int) -> list[int]:
+    """Looks ahead until the distinct blocks reach ``window`` bytes, and never a whole lap."""
+    horizons = []
+    ahead: Counter[tuple[Hashable, int]] = Counter()
+    nbytes = last = 0
+    for position in range(len(schedule)):
+        last = max(last, position)
+        while nbytes < window and last < position + len(schedule) - 1:
+            last += 1
+            for role, size, _ in schedule[last].accesses:
+                nbytes += 0 if ahead[role, size] else size
+                ahead[role, size] += 1
+        horizons.append(last)
+        if last > position:
+            for role, size, _ in schedule[position + 1].accesses:
+                ahead[role, size] -= 1
+                nbytes -= 0 if ahead[role, size] else size
+    return horizons
+
+
+def _simulate(schedule: Schedule, capacity: int) -> tuple[bool, dict[int, set[Hashable]]]:
+    """Evicts the farthest next use for two laps: the first only fills memory, as the last pass did."""
+    lap = len(schedule)
+    held: dict[Hashable, tuple[int, int]] = {}  # role: (next use, bytes)
+    written_at: dict[Hashable, int] = {}
+    farthest: list[tuple[int, int, Hashable]] = []
+    write_back: dict[int, set[Hashable]] = {}
+    used = pushes = 0
+    spills = False
+    for now in range(2 * lap):
+        position, accesses = now % lap, schedule[now].accesses
+        for role, size, mode in accesses:
+            used += size - held.pop(role, (0, 0))[1]
+            if mode is not Mode.READ:
+                written_at[role] = position
+        while used > capacity and held:
+            use, _, victim = heapq.heappop(farthest)
+            if held.get(victim, (None, 0))[0] == -use:
+                spills = True
+                used -= held.pop(victim)[1]
+                written = written_at.pop(victim, None)
+                if written is not None and now >= lap:
+                    write_back.setdefault(written, set()).add(victim)
+        for role, size, mode in accesses:
+            following = schedule.next_use(role, position)
+            assert following is not None  # The second lap holds every role again.
+            if mode is Mode.READ and _is_overwritten(schedule, role, following):
+                used -= size  # Its last reader has run, so it is freed.
+                written_at.pop(role, None)
+            else:
+                held[role] = (now - position + following, size)
+                pushes += 1
+                heapq.heappush(farthest, (position - now - following, pushes, role))
+    return spills, write_back
+
+
+def _is_overwritten(schedule: Schedule, role: Hashable, position: int) -> bool:
+    return any(a.mode is Mode.OVERWRITE and a.role == role for a in schedule[position].accesses)

@@ -1,0 +1,53 @@
+"""Adopted storages that cannot be paged yet, because an ordinary tensor still shares them."""
+
+import itertools
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from torch import UntypedStorage
+
+from torchspill import _torch_private as private
+from torchspill.memory.stateful.storage import PagedStorage
+
+_CHECKED_AT_EACH_END = 12
+
+
+class SharedStorages:
+    """Most aliases go within a few ops. Those that stay must not make every op slower."""
+
+    def __init__(self) -> None:
+        self._waiting: OrderedDict[int, weakref.ref[PagedStorage]] = OrderedDict()
+        self._older: Iterator[int] = iter(())
+
+    def __iter__(self) -> Iterator[PagedStorage]:
+        return self._live(list(self._waiting))
+
+    def add(self, storage: PagedStorage) -> None:
+        assert storage.ordinary is not None
+        key = private.storage_id(storage.ordinary)
+        self._waiting[key] = weakref.ref(storage)
+        self._waiting.move_to_end(key)
+
+    def find(self, ordinary: UntypedStorage) -> PagedStorage | None:
+        key = private.storage_id(ordinary)
+        return next(self._live([key]), None) if key in self._waiting else None
+
+    def some(self) -> Iterator[PagedStorage]:
+        """The newest, and the older ones in turn."""
+        if len(self._waiting) <= 2 * _CHECKED_AT_EACH_END:
+            return iter(self)
+        older = list(itertools.islice(self._older, _CHECKED_AT_EACH_END))
+        if not older:
+            self._older = iter(list(self._waiting))
+        newest = list(itertools.islice(reversed(self._waiting), _CHECKED_AT_EACH_END))
+        return self._live(older + newest[::-1])
+
+    def _live(self, keys: list[int]) -> Iterator[PagedStorage]:
+        """Forgets, on the way, those that have died or been paged."""
+        for key in keys:
+            storage = self._waiting[key]() if key in self._waiting else None
+            if storage is None or storage.ordinary is None or private.storage_id(storage.ordinary) != key:
+                self._waiting.pop(key, None)
+            else:
+                yield storage

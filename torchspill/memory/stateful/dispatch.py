@@ -1,0 +1,253 @@
+"""Decides how each op on paged tensors is run, and which of its results are paged."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchspill import _torch_private as private
+from torchspill.errors import TorchspillError
+from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful.kernels import Operand, Paged, contiguous_strides, temporary_of
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, Kind, Mode, PagedStorage, storage_of
+
+
+class Dispatcher:
+    """The ``__torch_dispatch__`` of ``wrapper_class``."""
+
+    def __init__(self, wrapper_class: type[Tensor]) -> None:
+        self._wrapper_class = wrapper_class
+        self._routes: dict[Route, Callable[[Call], Any]] = {
+            Route.COMPOSITE: lambda call: private.run_composite(call.facts.op, call.args, call.kwargs),
+            Route.VIEW: self._view,
+            Route.METADATA: self._metadata,
+            Route.SET: self._set,
+            Route.RESIZE: self._resize,
+            Route.FACTORY: self._factory,
+            Route.LIST: self._list,
+            Route.COLLECTIVE: self._kernel,
+            Route.CONCATENATE: self._concatenate,
+            Route.KERNEL: self._kernel,
+        }
+
+    def run(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        facts = facts_of(op)
+        return self._routes[facts.route](Call(facts, args, kwargs))
+
+    def wrap(self, storage: PagedStorage, layout: Layout) -> Any:
+        return private.as_class(self._wrapper_class, storage.shell(layout))
+
+    def _is_paged(self, value: object) -> bool:
+        return isinstance(value, self._wrapper_class)
+
+    # --- Ops that need no bytes ---
+
+    def _metadata(self, call: Call) -> Any:
+        with private.without_dispatch():
+            return call.run()
+
+    def _view(self, call: Call) -> Any:
+        base = call.args[0]
+        if not self._is_paged(base):
+            return self._kernel(call)
+        storage = storage_of(base)
+
+        def wrap(view: Tensor) -> Tensor:
+            if view.is_nested or view.layout is not torch.strided:
+                raise TorchspillError(
+                    f"{call.facts.name} cannot view the paged {storage.label}. "
+                    "Copy it into an ordinary tensor first: torch.empty(t.shape, dtype=t.dtype).copy_(t)."
+                )
+            if view is not base:
+                view = private.as_class(self._wrapper_class, view)
+                view.inherit_from(base)  # type: ignore[attr-defined]
+            return view
+
+        with private.without_dispatch():
+            return map_tensors(wrap, call.run())
+
+    def _set(self, call: Call) -> Any:
+        target, *rest = call.args
+        source = rest[0] if rest else UntypedStorage(0, device=private.CPU)
+        if not self._is_paged(target):
+            storage = storage_of(source)
+            with storage.pager.exclusive():
+                real = Layout.of(source).over(storage.pager.share(storage, on_disk=False))
+            return call.with_tensors(lambda tensor: real if tensor is source else tensor).run()
+        if isinstance(source, Tensor):
+            if source.dtype != target.dtype:
+                raise RuntimeError(
+                    f"Could not set tensor of type {source.dtype} to a tensor of {target.dtype}"
+                )
+            private.set_data(target, self.shell_for(target, source))
+        else:
+            layout = tuple(rest[1:])
+            ordinary = torch.empty(0, dtype=target.dtype, device=private.CPU).set_(source.untyped(), *layout)
+            private.set_data(target, self.shell_for(target, ordinary))
+        return target
+
+    def shell_for(self, target: Tensor, source: Tensor) -> Tensor:
+        """What the paged ``target`` must point at, to become an alias of ``source``."""
+        old = storage_of(target)
+        if not (self._is_paged(source) or private.is_ordinary(source)):
+            raise TorchspillError(
+                f"The paged {old.label} cannot be rebound to a {type(source).__name__} on {source.device} with "
+                f"layout {source.layout}: only dense CPU tensors are paged. Call manager.close() first."
+            )
+        real = private.own_storage(source)
+        storage: PagedStorage | None = getattr(real, "paged", None)
+        if storage is None:
+            with old.pager.exclusive():
+                old.pager.prepare()
+                storage = old.pager.adopt(real, old.label)
+        elif storage.label.kind is Kind.TEMPORARY and old.label.kind is not Kind.TEMPORARY:
+            with storage.pager.exclusive():
+                storage.pager.relabel(storage, old.label)
+        return storage.shell(Layout.of(source))
+
+    def _resize(self, call: Call) -> Any:
+        target = call.args[0]
+        if self._is_paged(target):
+            shape = call.args[1].shape if isinstance(call.args[1], Tensor) else call.args[1]
+            storage = storage_of(target)
+            needed = (target.storage_offset() + math.prod(shape)) * target.element_size()
+            if needed > storage.nbytes:
+                with storage.pager.exclusive():
+                    storage.pager.share(storage, on_disk=False).resize_(needed)
+                    storage.backing.nbytes = needed
+            private.set_data(target, storage.shell(Layout.of(target)))
+        return self._metadata(call)
+
+    def _factory(self, call: Call) -> Any:
+        """Results are paged however small, so that optimizer state is, and then whatever is made from it."""
+        source = storage_of(call.args[0])
+        pager = source.pager
+        if call.facts.name in ("zeros_like", "new_zeros"):
+            # Only the layout is wanted, and memory that is never touched costs nothing.
+            empty = getattr(torch.ops.aten, call.facts.name.replace("zeros", "empty")).default
+            blank = self._metadata(Call(facts_of(empty), call.args, call.kwargs))
+            result = blank if self._can_page(blank, source) else self._metadata(call)
+        else:
+            result = self._metadata(call)
+        if not self._can_page(result, source):
+            return result
+        layout = Layout.of(result)
+        with pager.exclusive():
+            pager.prepare()
+            if call.facts.blank:
+                return self.wrap(
+                    pager.create(result.untyped_storage().nbytes(), temporary_of(source)), layout
+                )
+            storage = pager.adopt(result.untyped_storage(), temporary_of(source))
+            del result
+            pager.page_if_unshared(storage)
+        return self.wrap(storage, layout)
+
+    @staticmethod
+    def _can_page(result: Tensor, source: PagedStorage) -> bool:
+        return (
+            not source.pager.closed
+            and private.is_ordinary(result)
+            and result.dim() > 0
+            and result.numel() > 0
+            and not result.is_pinned()
+        )
+
+    # --- Ops that need bytes ---
+
+    def _list(self, call: Call) -> Any:
+        lengths = {len(value) for _, value in call.arguments() if isinstance(value, list) and value}
+        if len(lengths) != 1:
+            return self._kernel(call)
+        results = []
+        for index in range(lengths.pop()):
+
+            def pick(name: str, value: Any, index: int = index) -> Any:
+                return value[index : index + 1] if isinstance(value, list) or name == "scalars" else value
+
+            results += self._kernel(call.with_arguments(pick)) or []
+        if call.facts.needs_version_bump:
+            written = [t for name, t in call.tensors() if name in call.facts.written and not t.is_inference()]
+            torch.autograd.graph.increment_version(written)
+        return results if private.schema(call.facts.op).returns else None
+
+    def _concatenate(self, call: Call) -> Any:
+        """Joins contiguous tensors end to end one at a time: ``parameters_to_vector`` joins a whole model."""
+        parts, first = call.args[0], call.args[0][0]
+        source = storage_of(next(filter(self._is_paged, parts)))
+        dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", 0)
+        if (
+            sum(part.nbytes for part in parts if self._is_paged(part)) <= source.pager.block_bytes
+            or not (1 <= first.dim() <= 3 and dim in (0, -first.dim()))
+            or not all(self._is_paged(part) or private.is_ordinary(part) for part in parts)
+            or not all(p.dim() and (p.dtype, p.shape[1:]) == (first.dtype, first.shape[1:]) for p in parts)
+        ):
+            return self._kernel(call)
+        shape = (sum(len(part) for part in parts), *first.shape[1:])
+        if all(map(self._is_paged, parts)):
+            result = first.new_empty(shape)
+        else:
+            result = torch.empty_strided(
+                shape, contiguous_strides(shape), dtype=first.dtype, device=private.CPU
+            )
+        for target, part in zip(result.split([len(part) for part in parts]), parts, strict=True):
+            target.copy_(part)
+        return result
+
+    def _kernel(self, call: Call) -> Any:
+        operands, only_paged = self._operands(call)
+        if not operands:
+            return call.run()
+        source = operands[0].storage
+        page_results = only_paged and not source.pager.closed and call.facts.built_in
+        with contextlib.ExitStack() as stack:
+            # In one order, or two threads with two managers could each wait for the other.
+            for pager in sorted({operand.storage.pager for operand in operands}, key=id):
+                stack.enter_context(pager.exclusive())
+                pager.prepare()
+            if kernels.should_slice(call, operands):
+                result = kernels.run_sliced(call, operands, page_results)
+            else:
+                result = kernels.run_whole(call, operands)
+            if page_results:
+                result = self._adopt_large(result, source)
+            return self._wrap_results(result)
+
+    def _operands(self, call: Call) -> tuple[list[Operand], bool]:
+        """The paged operands, and whether all the others are scalars."""
+        operands, only_paged = [], True
+        for name, tensor in call.tensors():
+            if not self._is_paged(tensor):
+                only_paged = only_paged and tensor.dim() == 0 and private.is_ordinary(tensor)
+                continue
+            layout, mode = Layout.of(tensor), Mode.READ
+            if name in call.facts.written:
+                overwrites = call.facts.overwrites_self and layout.is_dense()
+                mode = Mode.OVERWRITE if overwrites else Mode.WRITE
+            operands.append(Operand(tensor, storage_of(tensor), layout, mode))
+        return operands, only_paged
+
+    def _adopt_large(self, result: Any, source: PagedStorage) -> Any:
+        """Optimizer temporaries and autocast's cached casts would otherwise add up to a copy of the model."""
+
+        def adopt(tensor: Tensor) -> Any:
+            if not private.is_ordinary(tensor) or tensor.nbytes < SMALLEST_PAGED_BYTES or tensor.is_pinned():
+                return tensor
+            return Paged(
+                source.pager.adopt(tensor.untyped_storage(), temporary_of(source)), Layout.of(tensor)
+            )
+
+        return map_tensors(adopt, result)
+
+    def _wrap_results(self, result: Any) -> Any:
+        if isinstance(result, Paged):
+            result.storage.pager.page_if_unshared(result.storage)
+            return self.wrap(*result)
+        if type(result) is list or type(result) is tuple:
+            return type(result)([self._wrap_results(item) for item in result])
+        return result

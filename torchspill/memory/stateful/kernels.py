@@ -1,0 +1,231 @@
+"""Runs a kernel on the real bytes of paged operands, whole or slice by slice."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchspill import _torch_private as private
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.op_facts import Call, Route, map_tensors
+from torchspill.memory.stateful.slicing import fused_slices, slices
+from torchspill.memory.stateful.storage import (
+    SMALLEST_PAGED_BYTES,
+    Kind,
+    Label,
+    Mode,
+    PagedStorage,
+    Pager,
+    Pin,
+    Span,
+)
+
+
+class Operand(NamedTuple):
+    """A paged tensor in a call."""
+
+    wrapper: Tensor
+    storage: PagedStorage
+    layout: Layout
+    mode: Mode
+
+
+class Paged(NamedTuple):
+    """A result that is yet to be wrapped."""
+
+    storage: PagedStorage
+    layout: Layout
+
+
+class Pinned:
+    """Holds spans in memory for the length of a ``with``. They may belong to several managers."""
+
+    def __init__(self, op: str, spans: Sequence[Span]) -> None:
+        self._op = op
+        self._spans = spans
+        self.pins: dict[Pager, Pin] = {}
+
+    def __enter__(self) -> "Pinned":
+        try:
+            for pager in dict.fromkeys(span.storage.pager for span in self._spans):
+                self.pins[pager] = pager.pin(self._op, [s for s in self._spans if s.storage.pager is pager])
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for pager, pin in self.pins.items():
+            pager.unpin(pin, error_type is None)
+
+    def real(self, storage: PagedStorage) -> UntypedStorage:
+        return self.pins[storage.pager].storages[storage]
+
+
+def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
+    """Results are ordinary tensors, operands that the op returned, or Paged views of operands."""
+    spans = []
+    for _, storage, layout, mode in operands:
+        start, stop = (0, storage.nbytes) if call.facts.reads_whole_storage else layout.byte_range()
+        spans.append(Span(storage, start, stop, mode))
+    with Pinned(call.facts.name, spans) as pinned:
+        result = _run_on_real_bytes(call, operands, pinned)
+        if call.facts.route is Route.COLLECTIVE:
+            for pin in pinned.pins.values():
+                pin.work, pin.can_wait = private.unbox_work(result), not call.facts.point_to_point
+    return result
+
+
+def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) -> Any:
+    """A function of its own, so that the real tensors are gone before their blocks are unpinned."""
+    reals: dict[int, Tensor] = {}
+    for wrapper, storage, layout, _ in operands:
+        # Autograd is off here, but kernels look at the flag to choose how they multiply.
+        reals[id(wrapper)] = layout.over(pinned.real(storage)).requires_grad_(wrapper.requires_grad)
+    autocast = private.with_callers_autocast() if call.facts.autocast_inside else contextlib.nullcontext()
+    with private.as_in_a_kernel(), autocast:
+        result = call.with_tensors(lambda tensor: reals.get(id(tensor), tensor)).run()
+
+    for wrapper, storage, layout, mode in operands:
+        if mode is not Mode.READ and (resized := Layout.of(reals[id(wrapper)])) != layout:
+            private.set_data(wrapper, storage.shell(resized))
+    wrappers = {id(reals[id(operand.wrapper)]): operand.wrapper for operand in operands}
+    storages = {private.storage_id(pinned.real(operand.storage)): operand.storage for operand in operands}
+    ordinary_arguments = {id(tensor) for _, tensor in call.tensors()}
+
+    def restore(tensor: Tensor) -> Any:
+        if id(tensor) in wrappers:
+            return wrappers[id(tensor)]
+        if id(tensor) not in ordinary_arguments and private.is_ordinary(tensor):
+            aliased = storages.get(private.storage_id(tensor.untyped_storage()))
+            if aliased is not None:
+                return Paged(aliased, Layout.of(tensor))
+        return tensor
+
+    return map_tensors(restore, result)
+
+
+def should_slice(call: Call, operands: Sequence[Operand]) -> bool:
+    """Whether the op is large, and its operands line up element by element in memory."""
+    if not call.facts.elementwise or not any(
+        o.wrapper.nbytes > o.storage.pager.block_bytes for o in operands
+    ):
+        return False
+    model = max(operands, key=lambda operand: len(operand.layout.shape))
+    if not _has_unambiguous_layout(model) or not _keeps_layout(call, model):
+        return False
+    paged = {id(operand.wrapper) for operand in operands}
+    for name, tensor in call.tensors():
+        if id(tensor) not in paged and not private.is_ordinary(tensor):
+            return False
+        if tensor.dim() == 0 and (call.facts.fused_optimizer or name not in call.facts.written):
+            continue
+        layout = Layout.of(tensor)
+        if (layout.shape, layout.stride) != (model.layout.shape, model.layout.stride):
+            return False
+        if layout.conj or layout.neg:
+            return False
+    # Overlapping operands are for the kernel to refuse.
+    return not any(_overlap(a, b) for a in operands if a.mode is not Mode.READ for b in operands) and not any(
+        operand.storage.outside() is not None and operand.mode is not Mode.READ for operand in operands
+    )
+
+
+def _has_unambiguous_layout(operand: Operand) -> bool:
+    """The stride of a dimension of size 1 is free, and kernels choose it by rules of their own."""
+    layout = operand.layout
+    return layout.is_dense() and (1 not in layout.shape or layout.stride == contiguous_strides(layout.shape))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _keeps_layout(call: Call, model: Operand) -> bool:
+    options = call.kwargs
+    memory_format = options.get("memory_format") or torch.preserve_format
+    contiguous = model.layout.stride == contiguous_strides(model.layout.shape)
+    return (
+        (memory_format is torch.preserve_format or (memory_format is torch.contiguous_format and contiguous))
+        and options.get("device") in (None, private.CPU)
+        and options.get("layout") in (None, torch.strided)
+        and not options.get("pin_memory")
+    )
+
+
+def _overlap(written: Operand, other: Operand) -> bool:
+    if written.storage is not other.storage:
+        return False
+    (start, stop), (other_start, other_stop) = written.layout.byte_range(), other.layout.byte_range()
+    return (start, stop) != (other_start, other_stop) and start < other_stop and other_start < stop
+
+
+def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> Any:
+    """Like ``run_whole``, but with only a slice of each operand, and of the result, in memory at a time."""
+    model = max(operands, key=lambda operand: len(operand.layout.shape))
+    ranges = _ranges(call, operands, math.prod(model.layout.shape))
+    if call.facts.name == "equal":
+        return all(_run_slice(call, operands, start, stop) for start, stop in ranges)
+    if call.facts.written:
+        for start, stop in ranges:
+            _run_slice(call, operands, start, stop)
+        if not private.schema(call.facts.op).returns:
+            return None
+        return next(value for name, value in call.arguments() if name in call.facts.written)
+
+    result: Paged | Tensor | None = None
+    for start, stop in ranges:
+        part = _run_slice(call, operands, start, stop)
+        values = part[0] if isinstance(part, list) else part
+        if result is None:
+            result = _blank_result(model, values.dtype, page_result)
+        _fill(result, start, stop, values)
+    return [result] if isinstance(part, list) else result
+
+
+def _ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterator[tuple[int, int]]:
+    longest = min(operand.storage.pager.block_bytes // operand.layout.dtype.itemsize for operand in operands)
+    if call.facts.fused_optimizer:
+        return fused_slices(numel, longest)
+    return slices(numel, longest, torch.get_num_threads())
+
+
+def _run_slice(call: Call, operands: Sequence[Operand], start: int, stop: int) -> Any:
+    parts = [o._replace(layout=o.layout.flat(start, stop)) if o.layout.shape else o for o in operands]
+    with Pinned(call.facts.name, [Span(p.storage, *p.layout.byte_range(), p.mode) for p in parts]) as pinned:
+        reals = {id(part.wrapper): part.layout.over(pinned.real(part.storage)) for part in parts}
+
+        def cut(tensor: Tensor) -> Tensor:
+            if id(tensor) in reals or tensor.dim() == 0:
+                return reals.get(id(tensor), tensor)
+            return Layout.of(tensor).flat(start, stop).over(tensor.untyped_storage())
+
+        result = call.with_tensors(cut).run()
+        if call.facts.written:
+            result = None
+        reals.clear()
+    return result
+
+
+def _blank_result(model: Operand, dtype: torch.dtype, paged: bool) -> Paged | Tensor:
+    layout = model.layout._replace(dtype=dtype, offset=0)
+    _, nbytes = layout.byte_range()
+    if paged and nbytes >= SMALLEST_PAGED_BYTES:
+        return Paged(model.storage.pager.create(nbytes, temporary_of(model.storage)), layout)
+    return torch.empty_strided(layout.shape, layout.stride, dtype=dtype, device=private.CPU)
+
+
+def _fill(result: Paged | Tensor, start: int, stop: int, values: Tensor) -> None:
+    if isinstance(result, Tensor):
+        Layout.of(result).flat(start, stop).over(result.untyped_storage()).copy_(values)
+        return
+    part = result.layout.flat(start, stop)
+    with Pinned("result", [Span(result.storage, *part.byte_range(), Mode.OVERWRITE)]) as pinned:
+        part.over(pinned.real(result.storage)).copy_(values)
+
+
+def temporary_of(storage: PagedStorage) -> Label:
+    return Label(Kind.TEMPORARY, storage.label.name)

@@ -1,0 +1,167 @@
+"""What paging needs to know about each op."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchspill import _torch_private as private
+
+
+class Route(Enum):
+    COMPOSITE = auto()  # Made of other ops. It arrives whole only under inference mode.
+    VIEW = auto()
+    METADATA = auto()  # Reads or changes only a layout.
+    SET = auto()
+    RESIZE = auto()
+    FACTORY = auto()  # Uses only its operand's shape and dtype.
+    LIST = auto()  # Treats the tensors of its lists one by one.
+    COLLECTIVE = auto()  # Goes on using its operands after it returns.
+    CONCATENATE = auto()
+    KERNEL = auto()
+
+    __hash__ = object.__hash__
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Ops whose CPU kernels divide their work in one of the two ways that slicing.py can reproduce.
+_ELEMENTWISE = _names("""
+    _to_copy abs add addcdiv addcmul bitwise_and bitwise_not bitwise_or ceil clamp clamp_max clamp_min clone
+    copy div eq equal exp fill floor ge gt isnan le lerp log logical_and logical_not logical_or lt masked_fill
+    maximum minimum mul nan_to_num ne neg pow reciprocal round rsqrt rsub sgn sign sqrt sub trunc where zero
+""")
+_FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
+_OVERWRITES = _names("copy_ fill_ zero_ _foreach_copy_ _foreach_zero_")
+_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_LAYOUT_QUERIES = _names("is_same_size is_set_to is_pinned _has_same_storage_numel")
+_BLANK_FACTORIES = _names("empty_like zeros_like new_empty new_empty_strided new_zeros")
+_FACTORIES = _BLANK_FACTORIES | _names("ones_like full_like rand_like randn_like new_ones new_full")
+# BatchNorm's kernels update these without saying so in their schemas.
+_UNDECLARED_WRITES = _names("running_mean running_var")
+# Kernels that call other ops, which autocast would see, though it has no rule for the kernel itself.
+_AUTOCAST_INSIDE = _names("_transformer_encoder_layer_fwd _native_multi_head_attention _trilinear")
+_POINT_TO_POINT = _names("send recv_ recv_any_source_")
+
+
+@dataclass(frozen=True)
+class OpFacts:
+    op: private.Op
+    name: str
+    route: Route
+    argument_names: tuple[str, ...]
+    written: frozenset[str]
+    # Another library's op may still be filling its result when it returns, so that is never paged.
+    built_in: bool = False
+    elementwise: bool = False
+    fused_optimizer: bool = False
+    overwrites_self: bool = False
+    blank: bool = False
+    reads_whole_storage: bool = False
+    autocast_inside: bool = False
+    point_to_point: bool = False
+    needs_version_bump: bool = False
+
+
+@functools.cache
+def facts_of(op: private.Op) -> OpFacts:
+    schema = private.schema(op)
+    namespace, name = schema.name.split("::")
+    arguments = tuple(argument.name for argument in schema.arguments)
+    declared = frozenset(
+        a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write
+    )
+    if namespace != "aten":
+        # Collectives do not declare their writes, and other libraries' ops may not.
+        route = Route.COLLECTIVE if namespace == "c10d" else Route.KERNEL
+        if route is Route.KERNEL and private.is_composite(op):
+            route = Route.COMPOSITE
+        return OpFacts(
+            op, name, route, arguments, frozenset(arguments), point_to_point=name in _POINT_TO_POINT
+        )
+    has_out = any(argument.is_out for argument in schema.arguments)
+    fused = name in _FUSED_OPTIMIZERS
+    stem = name.removeprefix("_foreach_").removesuffix("_")
+    return OpFacts(
+        op,
+        name,
+        _route(op, name, has_out),
+        arguments,
+        declared | (_UNDECLARED_WRITES if "batch_norm" in name and "backward" not in name else frozenset()),
+        built_in=True,
+        elementwise=fused or stem in _ELEMENTWISE,
+        fused_optimizer=fused,
+        overwrites_self=name in _OVERWRITES,
+        blank=name in _BLANK_FACTORIES,
+        reads_whole_storage="as_strided" in name,
+        autocast_inside=name in _AUTOCAST_INSIDE,
+        needs_version_bump=name.startswith("_foreach_") and not private.bumps_versions_itself(op),
+    )
+
+
+def _route(op: private.Op, name: str, has_out: bool) -> Route:
+    if private.is_composite(op):
+        return Route.COMPOSITE
+    if has_out:
+        return Route.KERNEL
+    if name == "set_":
+        return Route.SET
+    if name in ("resize_", "resize_as_"):
+        return Route.RESIZE
+    if torch.Tag.inplace_view in op.tags or name in _LAYOUT_QUERIES:
+        return Route.METADATA
+    if op.is_view or name in _UNDECLARED_VIEWS:
+        return Route.VIEW
+    if name in _FACTORIES:
+        return Route.FACTORY
+    if name.startswith(("_foreach_", "_amp_foreach_")) or name in _FUSED_OPTIMIZERS:
+        return Route.LIST if len(private.schema(op).returns) <= 1 else Route.KERNEL
+    return Route.CONCATENATE if name == "cat" else Route.KERNEL
+
+
+class Call(NamedTuple):
+    """An op and its arguments."""
+
+    facts: OpFacts
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def arguments(self) -> Iterator[tuple[str, Any]]:
+        yield from zip(self.facts.argument_names, self.args, strict=False)
+        yield from self.kwargs.items()
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """Each tensor, with the name of the argument that holds it."""
+        return [(name, tensor) for name, value in self.arguments() for tensor in tensors_in(value)]
+
+    def with_arguments(self, change: Callable[[str, Any], Any]) -> "Call":
+        args = tuple(map(change, self.facts.argument_names, self.args))
+        return Call(self.facts, args, {name: change(name, value) for name, value in self.kwargs.items()})
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        return self.with_arguments(lambda _, value: map_tensors(change, value))
+
+    def run(self) -> Any:
+        return self.facts.op(*self.args, **self.kwargs)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is list or type(value) is tuple:
+        return type(value)([map_tensors(change, item) for item in value])
+    return value

@@ -1,0 +1,195 @@
+"""The paged tensor: a handle that looks like a CPU tensor, and fetches its bytes for each op."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchspill import _torch_private as private
+from torchspill.errors import TorchspillError
+from torchspill.memory.stateful.dispatch import Dispatcher
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import Kind, PagedStorage, storage_of
+
+# Some kernels round differently at another alignment, so a copy keeps its offset within this.
+_ALIGNMENT = 64
+_OWN_ATTRIBUTES = ("_exportable", "_exported", "_is_param")
+
+
+class PagedTensor(Tensor):
+    """Ops reach ``__torch_dispatch__``. The methods here are those that read memory without an op."""
+
+    __torch_function__ = private.no_torch_function
+
+    # Whether data_ptr() may answer outside manager.resident(): true of what state_dict() returns.
+    _exportable = False
+    _exported: Tensor | None = None
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatcher.run(func, args, kwargs or {})
+
+    def inherit_from(self, base: "PagedTensor") -> None:
+        """Called on each new view."""
+        if base._exportable:
+            self._exportable = True
+        storage = storage_of(base)
+        if storage.repointed:
+            storage.repointed.append(weakref.ref(self))
+
+    def detach(self) -> Tensor:
+        detached = super().detach()
+        detached._exportable = True  # type: ignore[attr-defined]
+        return detached
+
+    @property
+    def data(self) -> Tensor:
+        return private.get_data(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, Tensor) and not value.is_meta:
+            with torch.inference_mode(value.is_inference()):
+                value = _dispatcher.shell_for(self, value)
+        private.set_data(self, value)
+
+    # --- Addresses ---
+
+    def data_ptr(self) -> int:
+        """An address with the current values, good until the next op on the tensor; or a named error."""
+        storage = storage_of(self)
+        exportable = self._exportable or storage.label.kind is Kind.TEMPORARY
+        if storage.resident is None and not storage.pager.closed and not exportable:
+            raise TorchspillError(
+                f"The {storage.label} is paged, so it has no address. Code that takes raw pointers must run "
+                "inside `with manager.resident(tensor):`. To save it, use state_dict() or detach()."
+            )
+        alias = self._alias(on_disk=True)
+        # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
+        if storage.ordinary is not None:
+            self._exported = alias
+        return alias.data_ptr()
+
+    def untyped_storage(self) -> UntypedStorage:
+        """A real storage over the spill file. Its address is unique and fixed, so ties can be found by it."""
+        storage = storage_of(self)
+        with storage.pager.exclusive():
+            return storage.pager.share(storage, on_disk=True)
+
+    def _alias(self, *, on_disk: bool) -> Tensor:
+        storage = storage_of(self)
+        with storage.pager.exclusive():
+            return Layout.of(self).over(storage.pager.share(storage, on_disk=on_disk))
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Shares memory with the tensor, as ever, so the tensor is not paged while the array lives."""
+        return self._alias(on_disk=False).requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._alias(on_disk=False).requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+
+    def apply_(self, callable: Callable[..., Any]) -> Tensor:
+        self._alias(on_disk=False).requires_grad_(self.requires_grad).apply_(callable)
+        return self
+
+    def is_shared(self) -> bool:
+        return False
+
+    def share_memory_(self) -> Tensor:
+        raise TorchspillError(
+            f"The {storage_of(self).label} is paged, so it cannot move to shared memory. "
+            "Give each process its own model and manager, or call manager.close() first."
+        )
+
+    # --- Copies ---
+
+    def _ordinary_copy(self) -> Tensor:
+        storage = storage_of(self)
+        with storage.pager.exclusive():
+            return copy_of(Layout.of(self), lambda start, stop: storage.pager.copy_out(storage, start, stop))
+
+    def tolist(self) -> Any:
+        return self._ordinary_copy().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        storage = storage_of(self)
+        if not storage.backing.alive:
+            return f"<the discarded {storage.label}>"
+        return repr(self._ordinary_copy().requires_grad_(self.requires_grad))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+
+    def __copy__(self) -> Tensor:
+        return self._with_my_attributes(private.get_data(self))
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        """The copy is paged by the same manager, since there may be room for it nowhere else."""
+        if not self.is_leaf:
+            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
+        storage = storage_of(self)
+        if storage not in memo:
+            memo[storage] = clone_storage(storage)
+        result = memo[id(self)] = self._with_my_attributes(wrap(memo[storage], Layout.of(self)))
+        result.__dict__ = copy.deepcopy(result.__dict__, memo)
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as the ordinary tensor would, so that it loads where torchspill is not installed."""
+        ordinary = self.as_ordinary(self._alias(on_disk=True))
+        vars(ordinary).update(users_attributes(self))
+        return ordinary.__reduce_ex__(protocol)
+
+    def as_ordinary(self, values: Tensor) -> Tensor:
+        """``values``, with the class that this tensor would have if it were not paged."""
+        cls = torch.nn.Parameter if isinstance(self, torch.nn.Parameter) else Tensor
+        return private.as_class(cls, values, self.requires_grad)  # type: ignore[no-any-return]
+
+    def _with_my_attributes(self, other: Tensor) -> Tensor:
+        vars(other).update(users_attributes(self))
+        other = other.requires_grad_(self.requires_grad)
+        return torch.nn.Parameter(other, self.requires_grad) if private.is_marked_parameter(self) else other
+
+
+_dispatcher = Dispatcher(PagedTensor)
+
+
+def wrap(storage: PagedStorage, layout: Layout) -> PagedTensor:
+    return _dispatcher.wrap(storage, layout)  # type: ignore[no-any-return]
+
+
+def users_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+def drop_own_attributes(tensor: Tensor) -> None:
+    for name in _OWN_ATTRIBUTES:
+        vars(tensor).pop(name, None)
+
+
+def copy_of(layout: Layout, read: Callable[[int, int], UntypedStorage]) -> Tensor:
+    """An ordinary tensor with this layout, over only the bytes that it needs ``read`` to copy."""
+    start, stop = layout.byte_range()
+    start -= start % _ALIGNMENT
+    offset = layout.offset - start // layout.dtype.itemsize if stop else 0
+    return layout._replace(offset=offset).over(read(start, stop))
+
+
+def clone_storage(storage: PagedStorage) -> PagedStorage:
+    as_bytes = Layout(torch.uint8, (storage.nbytes,), (1,), 0)
+    with storage.pager.exclusive():
+        clone = storage.pager.create(storage.nbytes, storage.label._replace(kind=Kind.TEMPORARY, role=None))
+    wrap(clone, as_bytes).copy_(wrap(storage, as_bytes))
+    return clone
+
+
+def share_on_assignment(target: Tensor, source: Tensor) -> None:
+    """``ordinary.data = paged`` takes the wrapper's own storage, so that must be real just then."""
+    if isinstance(source, PagedTensor) and not isinstance(target, PagedTensor):
+        storage = storage_of(source)
+        with storage.pager.exclusive():
+            storage.repoint(source, storage.pager.share(storage, on_disk=False))

@@ -1,0 +1,243 @@
+"""The storage behind paged tensors, and what it needs from the pager.
+
+Note [Where the values are]
+A PagedStorage stands for one torch storage, and all of its views share it. Its values are in one place:
+
+- In *blocks*, normally. Each block is FREE (never written: zeros), on disk, or in memory. A block in
+  memory is *dirty* when it is newer than its copy on disk. It is *pinned* (COMPUTE) while it is in use.
+- In an *ordinary* storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
+  would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
+- Behind a *window* onto the spill file, while someone holds the storage that a saver was given.
+"""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchspill import _torch_private as private
+from torchspill._libc import PAGE
+from torchspill._sizes import round_up
+from torchspill.errors import StateError
+from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.ledger import Ledger
+from torchspill.memory.stateful.state import TensorState
+from torchspill.memory.stateful.tensor import StatefulTensor
+from torchspill.memory.tiers.disk import DiskRegion
+from torchspill.memory.tiers.host import HostRegion
+from torchspill.memory.tiers.transfers import Transfer
+from torchspill.memory.tiers.window import Window
+
+# Paging anything smaller than a page cannot save memory.
+SMALLEST_PAGED_BYTES = PAGE
+
+
+class Mode(IntEnum):
+    """What an op does with bytes. OVERWRITE needs no read from disk."""
+
+    READ = 0
+    WRITE = 1
+    OVERWRITE = 2
+
+
+class Kind(Enum):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    GRADIENT = "gradient"
+    OPTIMIZER_STATE = "optimizer state"
+    ACTIVATION = "activation"
+    TEMPORARY = "temporary"
+
+
+class Label(NamedTuple):
+    """``name`` is for people. ``role`` is for the schedule; the pager makes one up where it is None."""
+
+    kind: Kind
+    name: str
+    role: Hashable = None
+
+    def __str__(self) -> str:
+        if self.kind in (Kind.PARAMETER, Kind.BUFFER):
+            return f"{self.kind.value} {self.name!r}"
+        return f"{self.kind.value} of {self.name!r}"
+
+
+@dataclass(eq=False, slots=True)
+class Backing:
+    """What the blocks of one storage share. It outlives the storage until the pager has freed them."""
+
+    label: Label
+    nbytes: int
+    memory: HostRegion | None = None
+    disk: DiskRegion | None = None
+    blocks_in_memory: int = 0
+    # Raw writes may arrive through a window, so a read ahead of the next op could be stale.
+    exposed: bool = False
+    alive: bool = True
+
+    @property
+    def padded_bytes(self) -> int:
+        return round_up(self.nbytes, PAGE)
+
+
+class Block(StatefulTensor):
+    """A page-aligned range of a storage: the unit that is fetched and evicted. Only its pager moves it."""
+
+    def __init__(self, backing: Backing, index: int, start: int, size: int, ledger: Ledger) -> None:
+        super().__init__(None, TensorState.FREE, ledger=ledger)
+        self.backing = backing
+        self.index = index
+        self.start = start
+        self.size = size
+        self.pins = 0
+        self.dirty = False
+        self.stored = False
+        self.transfer: Transfer | None = None
+
+    @property
+    def role(self) -> Hashable:
+        return self.backing.label.role, self.index
+
+    def place(self, tier: str) -> None:
+        self._enter(TensorState.COMPUTE if self.pins else TensorState.HOLD, tier, self.size)
+
+    def _required_payload(self, purpose: str) -> Tensor:
+        raise StateError(f"{purpose}: a block's bytes are reached only through its paged tensor.")
+
+
+class PagedStorage:
+    """See Note [Where the values are]."""
+
+    def __init__(self, pager: "Pager", backing: Backing, ordinary: UntypedStorage | None = None) -> None:
+        self.pager = pager
+        self.backing = backing
+        self.blocks: list[Block] = []
+        self.ordinary = ordinary
+        self.window: Window | None = None
+        self.window_storage: weakref.ref[UntypedStorage] | None = None
+        # The real storage while manager.resident() holds this one, and the wrappers that point at it.
+        self.resident: UntypedStorage | None = None
+        self.repointed: list[weakref.ref[Tensor]] = []
+        self._placeholder: weakref.ref[UntypedStorage] | None = None
+
+    def __del__(self) -> None:
+        self.pager.forget(self.backing, self.blocks)
+
+    @property
+    def nbytes(self) -> int:
+        return self.backing.nbytes
+
+    @property
+    def label(self) -> Label:
+        return self.backing.label
+
+    def outside(self) -> UntypedStorage | None:
+        """The real storage, if the values are not in blocks."""
+        if self.ordinary is not None or self.window_storage is None:
+            return self.ordinary
+        return self.window_storage()
+
+    def real_storage(self, address: int, nbytes: int, owner: object) -> UntypedStorage:
+        """A torch storage that leads back to this one."""
+        storage = private.storage_at(address, nbytes, owner)
+        storage.paged = self  # type: ignore[attr-defined]
+        return storage
+
+    def shell(self, layout: Layout) -> Tensor:
+        """A tensor with no bytes, whose storage leads back here.
+
+        Because the link is on the storage, it follows views, ``detach``, ``set_`` and ``.data =``.
+        """
+        placeholder = self._placeholder and self._placeholder()
+        if placeholder is None or placeholder.nbytes() != self.nbytes:
+            placeholder = self.real_storage(0, self.nbytes, None)
+            self._placeholder = weakref.ref(placeholder)
+        shell = layout.over(placeholder)
+        private.forbid_data_pointer(shell)
+        return shell
+
+    def repoint(self, wrapper: Tensor, real: UntypedStorage) -> None:
+        """Gives a wrapper a real address, which C++ code can see, until ``recall``."""
+        real.paged = self  # type: ignore[attr-defined]
+        with torch.inference_mode(wrapper.is_inference()):
+            private.set_data(wrapper, Layout.of(wrapper).over(real))
+        self.repointed.append(weakref.ref(wrapper))
+
+    def recall(self) -> None:
+        while self.repointed:
+            wrapper = self.repointed.pop()()
+            if wrapper is not None and getattr(private.own_storage(wrapper), "paged", None) is self:
+                with torch.inference_mode(wrapper.is_inference()):
+                    private.set_data(wrapper, self.shell(Layout.of(wrapper)))
+        if self.ordinary is not None:
+            vars(self.ordinary).pop("paged", None)
+
+
+def storage_of(wrapper: Tensor) -> PagedStorage:
+    return private.own_storage(wrapper).paged  # type: ignore[attr-defined,no-any-return]
+
+
+class Span(NamedTuple):
+    """Bytes ``start`` to ``stop`` of a storage."""
+
+    storage: PagedStorage
+    start: int
+    stop: int
+    mode: Mode
+
+
+@dataclass(eq=False, slots=True)
+class Pin:
+    """Blocks that are held in memory, and real storages over them."""
+
+    blocks: dict[Block, Mode]
+    storages: dict[PagedStorage, UntypedStorage] = field(default_factory=dict)
+    # Blocks whose read was skipped: they hold nothing until the op has succeeded.
+    unread: list[Block] = field(default_factory=list)
+    # The collective that is still using the blocks, and whether waiting for it is safe.
+    work: Any = None
+    can_wait: bool = False
+
+
+class Pager(Protocol):
+    """What a paged tensor needs from its manager. Callers hold ``exclusive()``, except for ``forget``."""
+
+    block_bytes: int
+    closed: bool
+
+    def exclusive(self) -> AbstractContextManager[Any]:
+        """The lock on all of the pager's storages."""
+
+    def prepare(self) -> None:
+        """Does the work that has come up since the last op, and raises the errors of background threads."""
+
+    def pin(self, op: str, spans: Sequence[Span]) -> Pin:
+        """Brings the spans into memory, and holds them there."""
+
+    def unpin(self, pin: Pin, succeeded: bool) -> None:
+        """Lets them go, as soon as nothing refers to the pin's storages."""
+
+    def create(self, nbytes: int, label: Label) -> PagedStorage:
+        """A storage of zeros."""
+
+    def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
+        """Takes an ordinary storage, to be paged once no other tensor shares it."""
+
+    def page_if_unshared(self, storage: PagedStorage) -> None:
+        """Pages an adopted storage now, if it can be."""
+
+    def relabel(self, storage: PagedStorage, label: Label) -> None: ...
+
+    def share(self, storage: PagedStorage, *, on_disk: bool) -> UntypedStorage:
+        """A real storage that aliases this one for as long as a tensor uses it."""
+
+    def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
+        """A copy of some bytes. It needs no room in the budget, so it works on a full disk."""
+
+    def forget(self, backing: Backing, blocks: list[Block]) -> None:
+        """Queues a dead storage to be freed. Safe on any thread, at any moment."""

@@ -1,0 +1,98 @@
+"""One unnamed file, read and written past the page cache."""
+
+import errno
+import fcntl
+import os
+import tempfile
+import weakref
+from pathlib import Path
+
+from torchspill._libc import PAGE
+from torchspill.errors import SpillError
+
+_NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+
+
+class SpillFile:
+    """The file has no name, so it is private, and it goes when the process does, however that ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._length = 0
+        self._truncated = False
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder, prefix="torchspill-", buffering=0) as file:
+                self.fd = os.dup(file.fileno())
+        except OSError as error:
+            raise SpillError(
+                f"Cannot write in the spill folder {folder}: {error.strerror}. "
+                "Pass spill_dir= a folder that you can write to."
+            ) from error
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.direct = self._set_direct(True)
+
+    def grow(self, nbytes: int) -> None:
+        # The spare page is never written, so no write can hide a truncation by restoring the length.
+        length = nbytes + PAGE
+        if length > self._length:
+            self.check_length()
+            try:
+                os.ftruncate(self.fd, length)
+            except OSError as error:
+                raise self._failure("write", error) from error
+            self._length = length
+
+    def write(self, offset: int, source: memoryview) -> None:
+        self._transfer("write", offset, source)
+
+    def read(self, offset: int, target: memoryview) -> None:
+        self._transfer("read", offset, target)
+        # A write beyond a truncation leaves a hole, which reads as zeros with no error.
+        self.check_length()
+
+    def check_length(self) -> None:
+        expected = self._length
+        self._truncated |= os.fstat(self.fd).st_size < expected
+        if self._truncated:
+            raise self._short_read()
+
+    def _transfer(self, verb: str, offset: int, buffer: memoryview) -> None:
+        move = os.pwritev if verb == "write" else os.preadv
+        done = 0
+        while done < len(buffer):
+            was_direct = self.direct
+            try:
+                count = move(self.fd, [buffer[done:]], offset + done)
+            except OSError as error:
+                if error.errno != errno.EINVAL or not was_direct:
+                    raise self._failure(verb, error) from error
+                # Some file systems accept the flag, and refuse the transfer.
+                self.direct = self._set_direct(False)
+                continue
+            if count == 0:
+                full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                raise self._short_read() if verb == "read" else self._failure(verb, full)
+            done += count
+
+    def _set_direct(self, direct: bool) -> bool:
+        flags = fcntl.fcntl(self.fd, fcntl.F_GETFL) & ~os.O_DIRECT
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
+        except OSError:
+            return False
+        return direct
+
+    def _short_read(self) -> SpillError:
+        return SpillError(
+            f"Short read: the spill file in {self.folder} has been truncated, and the tensors that were "
+            "only there are lost. Start again from your last checkpoint."
+        )
+
+    def _failure(self, verb: str, error: OSError) -> SpillError:
+        cause = f"Cannot {verb} the spill file in {self.folder}: {error.strerror or error}."
+        if error.errno in _NO_SPACE:
+            cause += " The disk is full: free some space, or pass spill_dir= a folder on a larger disk."
+        else:
+            cause += " Check that disk, or pass spill_dir= a folder on another."
+        return SpillError(cause + (" The values are still in memory." if verb == "write" else ""))

@@ -1,0 +1,82 @@
+"""Real addresses for bytes that are on disk, for code that reads raw memory, such as savers."""
+
+import mmap
+import os
+import threading
+import time
+import weakref
+
+from torchspill import _libc
+from torchspill._sizes import MIB
+from torchspill.memory.tiers.disk import DiskRegion
+
+_POLL_SECONDS = 0.005
+_IDLE_SECONDS = 3.0
+_GROWTH_ALLOWED = 16 * MIB
+
+
+class Window:
+    """An address range that is unique from the start, and shows a disk region once it is asked to."""
+
+    def __init__(self, nbytes: int) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _libc.MAP_NORESERVE
+        self.address = _libc.map_memory(nbytes, _libc.PROT_NONE, flags)
+        self.nbytes = nbytes
+        self.region: DiskRegion | None = None
+        weakref.finalize(self, _libc.library().munmap, self.address, nbytes).atexit = False
+
+    def show(self, region: DiskRegion) -> None:
+        """Reads come from the file, and writes go to it."""
+        region.file.check_length()  # Touching a truncated map would kill the process.
+        if region is not self.region:
+            protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _libc.MAP_FIXED
+            _libc.map_memory(self.nbytes, protection, flags, self.address, region.file.fd, region.start)
+            self.region = region
+        _sweeper().watch(self)
+
+    def drop_pages(self) -> None:
+        """Harmless at any moment: the pages come back from the file when they are next touched."""
+        _libc.advise(self.address, self.nbytes, mmap.MADV_DONTNEED)
+
+
+class _Sweeper:
+    """Mapped pages count in RSS. While a saver reads through windows, this drops them behind it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._windows: dict[int, weakref.ref[Window]] = {}
+        self._deadline = 0.0
+
+    def watch(self, window: Window) -> None:
+        with self._lock:
+            if not self._windows:
+                threading.Thread(target=self._run, name="torchspill-windows", daemon=True).start()
+            self._windows[window.address] = weakref.ref(window)
+            self._deadline = time.monotonic() + _IDLE_SECONDS
+
+    def _run(self) -> None:
+        _, floor = _libc.resident_bytes()
+        while True:
+            time.sleep(_POLL_SECONDS)
+            with self._lock:
+                if _libc.resident_bytes()[1] > floor + _GROWTH_ALLOWED:
+                    self._deadline = time.monotonic() + _IDLE_SECONDS
+                    self._drop_pages()
+                    _, floor = _libc.resident_bytes()
+                elif time.monotonic() > self._deadline or not any(ref() for ref in self._windows.values()):
+                    self._drop_pages()
+                    self._windows.clear()
+                    return
+
+    def _drop_pages(self) -> None:
+        for reference in self._windows.values():
+            if (window := reference()) is not None:
+                window.drop_pages()
+
+
+_sweepers: dict[int, _Sweeper] = {}
+
+
+def _sweeper() -> _Sweeper:
+    # A forked child has neither its parent's thread nor a lock that it can trust.
+    return _sweepers.setdefault(os.getpid(), _Sweeper())

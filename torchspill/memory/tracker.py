@@ -1,0 +1,116 @@
+"""Follows the user's loop: finds where each pass begins, and adopts what has appeared since the last."""
+
+import threading
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from torchspill import _torch_private as private
+from torchspill.memory import hooks
+from torchspill.memory.activations import Activations
+from torchspill.memory.adoption import Adopter
+from torchspill.memory.pager import Pager
+from torchspill.memory.stateful.paged import PagedTensor
+from torchspill.memory.stateful.storage import storage_of
+
+
+class _Calls(threading.local):
+    """By id: the outermost managed module that this thread is in, and the one that pushed the hooks."""
+
+    outermost: int | None = None
+    saving: int | None = None
+
+
+class Tracker:
+    """The hooks' listener for one manager."""
+
+    def __init__(self, owner: object, pager: Pager, activations: bool) -> None:
+        self.owner = weakref.ref(owner)
+        self.adopter = Adopter(pager)
+        # A tensor that is adopted as it is registered gets its full name at the next forward pass.
+        self.names_are_partial = False
+        self._pager = pager
+        self._activations = Activations(pager) if activations else None
+        self._calls = _Calls()
+        self._opener: int | None = None
+        self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def adopt(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
+        for module in model.modules():
+            hooks.watch(module, self)
+        self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
+
+    def before_forward(self, module: nn.Module) -> None:
+        calls = self._calls
+        # Ctrl-C skips after_forward, so the same module starting again is taken as a fresh start.
+        if calls.outermost in (None, id(module)):
+            calls.outermost, calls.saving = id(module), None
+            if not private.in_backward():  # Checkpointing calls modules again from there.
+                self._begin_forward(module)
+        if self._activations is not None and calls.saving is None:
+            self._activations.start()
+            if self._activations.is_current():
+                calls.saving = id(module)
+
+    def _begin_forward(self, module: nn.Module) -> None:
+        with self._pager.exclusive():
+            self._roots[id(module)] = module
+            rename, self.names_are_partial = self.names_are_partial, False
+            self.adopt(module, rename=rename, spare_graphs=True)
+            self.adopter.adopt_aliases()
+            self._pager.page_all_unshared()
+            if self._pager.forecast.updated or self._opener == id(module) or self._opener not in self._roots:
+                self._opener = id(module)
+                self._pager.begin_pass(id(module), torch.is_grad_enabled())
+
+    def after_forward(self, module: nn.Module) -> None:
+        calls = self._calls
+        if calls.saving == id(module):
+            calls.saving = None
+            self.stop_saving()
+        if calls.outermost == id(module):
+            calls.outermost = None
+
+    def stop_saving(self) -> None:
+        if self._activations is not None:
+            self._activations.stop()
+
+    def around_optimizer_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None:
+        if torch.compiler.is_compiling() or not self._pager.in_own_process:
+            return
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        with self._pager.exclusive():
+            if (
+                after
+                and not private.in_backward()
+                and not all(isinstance(p, PagedTensor) for p in parameters)
+            ):
+                # Graphs are finished now, so what they held back (lazy modules) can be adopted.
+                for root in list(self._roots.values()):
+                    if any(map({id(p) for p in parameters}.__contains__, map(id, root.parameters()))):
+                        self.adopt(root, rename=False, spare_graphs=False)
+            if not any(isinstance(p, PagedTensor) and storage_of(p).pager is self._pager for p in parameters):
+                return
+            self.adopter.adopt_optimizer(optimizer)
+            self.adopter.adopt_aliases()
+            self._pager.page_all_unshared()
+
+    def on_parameter(self, module: nn.Module, name: str, parameter: Tensor) -> None:
+        if not private.has_other_holders(parameter):
+            with self._pager.exclusive():
+                self.adopter.adopt_parameter(parameter, self._partial_name(module, name))
+
+    def on_buffer(self, module: nn.Module, name: str, buffer: Tensor) -> None:
+        if self._calls.outermost is None and not nn.parameter.is_lazy(buffer):
+            with self._pager.exclusive():
+                self.adopter.adopt_buffer(buffer, self._partial_name(module, name))
+
+    def on_submodule(self, submodule: nn.Module) -> None:
+        with self._pager.exclusive():
+            self.names_are_partial = True
+            self.adopt(submodule, rename=False, spare_graphs=True)
+
+    def _partial_name(self, module: nn.Module, name: str) -> str:
+        self.names_are_partial = True
+        return f"{type(module).__name__}.{name}"
