@@ -90,9 +90,9 @@ def accept_in_foreach(*classes: type) -> None:
 # --- Identity ---
 
 
-def has_other_holders(tensor: Tensor) -> bool:
-    """Whether a graph, a view or another C++ object refers to the tensor."""
-    return tensor._use_count() > 1  # type: ignore[no-any-return]
+def other_holders(tensor: Tensor) -> int:
+    """How many graph nodes, views and other C++ objects refer to the tensor."""
+    return int(_C.TensorBase._use_count(tensor)) - 1
 
 
 def swap_contents(tensor: Tensor, other: Tensor) -> None:

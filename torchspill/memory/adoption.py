@@ -56,8 +56,7 @@ class Adopter:
             if not (spare_graphs and _is_in_a_graph(parameter)):
                 self.adopt_parameter(parameter, name, rename=rename)
         for name, buffer in model.named_buffers():
-            if not isinstance(buffer, nn.parameter.UninitializedTensorMixin):
-                self.adopt_buffer(buffer, name, rename=rename)
+            self.adopt_buffer(buffer, name, rename=rename)
 
     def adopt_parameter(self, parameter: Tensor, name: str, *, rename: bool = False) -> None:
         # functional_call puts tensors that are not parameters in their places.
@@ -84,6 +83,8 @@ class Adopter:
         page_gradient(parameter)
 
     def adopt_buffer(self, buffer: Tensor, name: str, *, rename: bool = False) -> None:
+        if nn.parameter.is_lazy(buffer):
+            return
         if buffer.layout is torch.strided and buffer.nbytes >= _SMALLEST_PAGED_BUFFER and buffer.is_leaf:
             self._adopt(buffer, Label(Kind.BUFFER, name), rename)
 
@@ -134,7 +135,7 @@ class Adopter:
         if not shared:
             return
         for tensor in _live_tensors(Tensor):
-            if type(tensor) is Tensor and _can_swap(tensor) and not tensor.requires_grad:
+            if type(tensor) is Tensor and not tensor.requires_grad and _can_swap(tensor):
                 aliased = shared.get(private.storage_id(tensor.untyped_storage()))
                 if aliased is not None:
                     _swap_in(tensor, aliased)
@@ -154,7 +155,7 @@ class Adopter:
 
 
 def _is_in_a_graph(parameter: Tensor) -> bool:
-    return not isinstance(parameter, PagedTensor) and private.has_other_holders(parameter)
+    return not isinstance(parameter, PagedTensor) and private.other_holders(parameter) > 0
 
 
 def _can_swap(tensor: Tensor) -> bool:
@@ -174,14 +175,21 @@ def _swap_in(tensor: Tensor, storage: PagedStorage) -> None:
 
 def _swap(tensor: Tensor, replacement: Tensor) -> None:
     """Keeps the object, so that ties, optimizers and weak references all follow."""
-    if tensor.requires_grad and private.has_other_holders(tensor):
+    in_older_graphs = tensor.requires_grad and private.other_holders(tensor) > 0
+    if in_older_graphs:
         _refuse_older_graphs(tensor)
-    replacement.grad_dtype = tensor.grad_dtype
+    if tensor.grad_dtype != tensor.dtype:  # Once set, it no longer follows model.to(dtype).
+        replacement.grad_dtype = tensor.grad_dtype
     replacement.grad = tensor.grad
     private.swap_contents(tensor, replacement)
-    # Views and graphs may keep the old contents alive. They must not keep the bytes.
     replacement.grad = None
-    if not isinstance(replacement, PagedTensor):
+    # The last step's loss keeps the old contents alive through their gradient accumulator, and must not
+    # keep their bytes. Any further holder may still need them.
+    if (
+        in_older_graphs
+        and private.other_holders(replacement) == 1
+        and not isinstance(replacement, PagedTensor)
+    ):
         private.set_data(replacement, replacement.new_empty(()).expand(replacement.shape))
 
 
@@ -204,11 +212,15 @@ def _live_tensors(cls: type[Tensor]) -> Iterator[Tensor]:
 def give_back(storages: Iterable[PagedStorage]) -> None:
     """Makes every wrapper of these storages an ordinary tensor. Results inside a live graph stay wrappers."""
     wanted = set(storages)
-    for tensor in _live_tensors(PagedTensor):
+    found = [(tensor, tensor.grad) for tensor in _live_tensors(PagedTensor) if tensor.is_leaf]
+    for tensor, _ in found:
         assert isinstance(tensor, PagedTensor)
         storage = getattr(private.own_storage(tensor), "paged", None)
-        if storage in wanted and tensor.is_leaf:
+        if storage in wanted:
             with torch.inference_mode(tensor.is_inference()):
                 _swap(tensor, tensor.as_ordinary(Layout.of(tensor).over(storage.ordinary)))
             drop_own_attributes(tensor)
             private.remove_post_accumulate_hook(tensor, page_gradient)
+    # A parameter holds its gradient's old contents, not the object.
+    for tensor, gradient in found:
+        tensor.grad = gradient

@@ -1,12 +1,25 @@
-"""Keeps the memory that is not managed (what the running layer allocates) from piling up in malloc."""
+"""Keeps the memory that is not managed (what the running layer allocates) from piling up in malloc.
 
+glibc seldom reuses the hole that a freed tensor leaves, because an aligned request asks for a little more
+than its size, so its heap grows by most of what a step allocates. Trimming gives the holes back. That alone
+is slow, as each new tensor then faults in page by page, so the heap is also put on huge pages.
+"""
+
+import ctypes
+import mmap
 import time
 
 from torchspill import _libc
 from torchspill._sizes import MIB
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_MMAP_THRESHOLD = 32 * MIB
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_MALLOC_SETTINGS = {
+    # As high as glibc goes. What it maps by itself is on small pages.
+    _M_MMAP_THRESHOLD: 32 * MIB,
+    # New heap is on small pages until the next check, so it grows seldom, and shrinks only when trimmed.
+    _M_TOP_PAD: 256 * MIB,
+    _M_TRIM_THRESHOLD: 2**31 - 1,
+}
 _GROWTH_BEFORE_TRIM = 32 * MIB
 _SECONDS_BETWEEN_CHECKS = 0.002
 
@@ -19,14 +32,19 @@ class Allocator:
         self._tune = tune and hasattr(self._libc, "malloc_trim")
         self._next_check = 0.0
         self._needed = 0
+        self._heap_end = 0
         self.peak_unmanaged = 0
         self.trims = 0
         if self._tune:
-            self._libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-            self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            self._libc.sbrk.argtypes, self._libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_void_p
+            self._heap_start = _heap_start()
+            for setting, value in _MALLOC_SETTINGS.items():
+                self._libc.mallopt(setting, value)
 
     def check(self, managed_bytes: int) -> bool:
-        """Returns whether the peak has risen."""
+        """Trims if unmanaged memory has outgrown what was ever found in use. True if its peak has risen."""
+        if self._tune:
+            self._use_huge_pages()
         now = time.monotonic()
         if now < self._next_check:
             return False
@@ -48,4 +66,15 @@ class Allocator:
     def restart(self) -> None:
         """After much has been adopted, earlier readings say nothing about what is still unmanaged."""
         self.trim()
-        self._needed = self.peak_unmanaged = 0
+        self._next_check = self._needed = self.peak_unmanaged = 0
+
+    def _use_huge_pages(self) -> None:
+        end = self._libc.sbrk(0)
+        if end > self._heap_end and self._heap_start:
+            _libc.advise(self._heap_start, end - self._heap_start, mmap.MADV_HUGEPAGE)
+        self._heap_end = end
+
+
+def _heap_start() -> int | None:
+    with open("/proc/self/maps", "rb") as maps:
+        return next((int(line.split(b"-")[0], 16) for line in maps if line.endswith(b"[heap]\n")), None)

@@ -1,6 +1,5 @@
 """Reads the ``budget`` argument, and finds how much memory the machine has to give."""
 
-import math
 import numbers
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,14 +36,14 @@ def _parse(size: object, least: int) -> int | None:
         if size.strip().lower() == "auto":
             return None
         nbytes = parse_size(size)
-    elif isinstance(size, numbers.Real) and not isinstance(size, bool) and math.isfinite(size):
-        nbytes = math.floor(size) if size == math.floor(size) else None
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        nbytes = int(float(size)) if float(size).is_integer() else None
     if nbytes is None or nbytes < least:
         raise BudgetValueError(
             f"Cannot read the budget {size!r}. Give a positive whole number of bytes, a size such as "
             '"512MiB" or "1.5 GB", "auto", or a dict of these by tier.'
         )
-    return int(nbytes)
+    return nbytes
 
 
 def available_host_bytes() -> int:

@@ -131,7 +131,7 @@ class Forecast:
         if self.passes and len(self._recording) < _LONGEST_RECORDING:
             self._recording.append((op, [(b.backing, b.index, b.size, mode) for b, mode in blocks.items()]))
         for block, mode in blocks.items():
-            if mode is not Mode.READ and block.backing.label.kind is Kind.PARAMETER:
+            if mode in (Mode.WRITE, Mode.OVERWRITE) and block.backing.label.kind is Kind.PARAMETER:
                 self.updated, self._last_update = True, block.backing.label.role
         self.steps_seen += 1
         if self.schedule is None:
@@ -150,13 +150,13 @@ class Forecast:
 
     # --- Predictions ---
 
-    def blocks_at(self, position: int, *, read_only: bool = False) -> Iterator[Block]:
-        """The live blocks in the roles that a step uses; with ``read_only``, those whose values it needs."""
+    def blocks_at(self, position: int, *, needing_values: bool = False) -> Iterator[Block]:
+        """The live blocks in the roles that a step uses."""
         assert self.schedule is not None
         for access in self.schedule[position].accesses:
             role: Any = access.role
             storage = self._by_role.get(role[0])
-            if storage is None or (read_only and access.mode is Mode.OVERWRITE):
+            if storage is None or (needing_values and access.mode not in (Mode.READ, Mode.WRITE)):
                 continue
             if role[1] < len(storage.blocks):
                 yield storage.blocks[role[1]]
@@ -165,7 +165,7 @@ class Forecast:
         """The blocks to prefetch, soonest first. A caller that stops early gets the rest next time."""
         if self.plan is not None and self.following and self.position >= 0:
             for position in range(max(self._prefetched_to, self.position) + 1, self._horizon() + 1):
-                yield from self.blocks_at(position, read_only=True)
+                yield from self.blocks_at(position, needing_values=True)
                 self._prefetched_to = position
 
     def is_needed_soon(self, block: Block) -> bool:

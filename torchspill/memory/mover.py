@@ -25,6 +25,8 @@ class Mover:
         self.host = host
         self.disk = disk
         self.limit = limit
+        # Managed bytes in ordinary memory, which cannot be evicted. Blocks give way to them.
+        self.held_elsewhere = 0
         self.transfers = Transfers()
         self._forecast = forecast
         self._use_heap = eviction == "heap"
@@ -33,6 +35,10 @@ class Mover:
         self._leaving: dict[Block, None] = {}  # Evicted, once their transfers are settled.
         self._leaving_bytes = 0
         self._writes_failing = False
+
+    @property
+    def made_room_for(self) -> int:
+        return min(self.held_elsewhere, self.limit // 2)
 
     # --- The order of eviction ---
 
@@ -116,8 +122,9 @@ class Mover:
         slack = slack_bytes(self.limit)
         # Evicting a little more to keep a pool pays only where there is traffic anyway.
         pool_allowed = slack if plan is not None and plan.spills and not self._writes_failing else 0
+        target = self.limit - self.made_room_for
         while True:
-            short = self.host.used_bytes - self.limit + (0 if self._can_reuse_pooled(block) else block.size)
+            short = self.host.used_bytes - target + (0 if self._can_reuse_pooled(block) else block.size)
             if short <= 0:
                 return True
             pooled = self.host.pooled_bytes
@@ -135,6 +142,8 @@ class Mover:
                 return False
             elif self._leaving:
                 self.settle(next(iter(self._leaving)))
+            elif target < self.limit:
+                target = self.limit
             else:
                 # Only an interrupt in the middle of the bookkeeping can have lost a victim.
                 self.reorder()

@@ -94,7 +94,10 @@ class Pager:
                 # A borrower may have written to anything that it held.
                 self._release(Pin(dict.fromkeys(pin.blocks, Mode.WRITE)), succeeded=True)
         while self._dead:
-            self.mover.free(*self._dead.popleft())
+            backing, blocks = self._dead.popleft()
+            self.mover.free(backing, blocks)
+            # Scheduling deaths keeps what is about to die from being written out first.
+            self._observe("free", dict.fromkeys(blocks, Mode.FREE))
 
     def prepare(self) -> None:
         if self.closed:
@@ -105,7 +108,8 @@ class Pager:
         if not self._adoption_failed:
             for storage in self.shared.some():
                 self.page_if_unshared(storage)
-        if self.allocator.check(self.mover.host.used_bytes):
+        self.mover.held_elsewhere = self.shared.activation_bytes
+        if self.allocator.check(self.mover.host.used_bytes + self.mover.made_room_for):
             self._follow_unmanaged_peak()
 
     def page_all_unshared(self) -> None:
@@ -180,7 +184,7 @@ class Pager:
                 mover.keep(block)
                 if block.tier == mover.host.name:
                     block.trans_state(TensorState.COMPUTE)
-            self._observe(op, pin)
+            self._observe(op, pin.blocks)
             for block, mode in pin.blocks.items():
                 if block.tier != mover.host.name:
                     if mode is Mode.OVERWRITE:
@@ -196,9 +200,9 @@ class Pager:
             raise
         pin.unread = held.unread
 
-    def _observe(self, op: str, pin: Pin) -> None:
+    def _observe(self, op: str, blocks: dict[Block, Mode]) -> None:
         was_following = self.forecast.following
-        jumped = self.forecast.observe(op, pin.blocks)
+        jumped = self.forecast.observe(op, blocks)
         if self.forecast.following != was_following:
             self.mover.reorder()
         elif jumped:
@@ -240,7 +244,9 @@ class Pager:
 
     def create(self, nbytes: int, label: Label) -> PagedStorage:
         if self.closed or not nbytes:
-            return self.adopt(UntypedStorage(nbytes, device=private.CPU).fill_(0), label)
+            return self.adopt(
+                torch.zeros(nbytes, dtype=torch.uint8, device=private.CPU).untyped_storage(), label
+            )
         storage = self._register(PagedStorage(self, Backing(label, nbytes)))
         storage.blocks = self._new_blocks(storage.backing)
         return storage
@@ -276,11 +282,14 @@ class Pager:
         if private.storage_has_tensors(ordinary) or not 0 < storage.nbytes == ordinary.nbytes():
             return
         blocks = self._new_blocks(storage.backing)
+        self.shared.remove(private.storage_id(ordinary))
+        self.mover.held_elsewhere = self.shared.activation_bytes
         try:
             self._fill(storage.backing, blocks, ordinary)
         except BaseException:
             self._adoption_failed = True
             self.mover.free(storage.backing, blocks)
+            self.shared.add(storage)
             raise
         storage.blocks, storage.ordinary = blocks, None
 

@@ -1,6 +1,7 @@
 """Turns a schedule and a budget into transfers. Pure: it moves nothing and reads no clock."""
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -43,6 +44,10 @@ def make_plan(schedule: Schedule, budget: int) -> Plan:
 
 def _horizons(schedule: Schedule, window: int) -> list[int]:
     """Looks ahead until the distinct blocks reach ``window`` bytes, and never a whole lap."""
+
+    def needed(position: int) -> list[tuple[Hashable, int]]:
+        return [(role, size) for role, size, mode in schedule[position].accesses if mode is not Mode.FREE]
+
     horizons = []
     ahead: Counter[tuple[Hashable, int]] = Counter()
     nbytes = last = 0
@@ -50,14 +55,13 @@ def _horizons(schedule: Schedule, window: int) -> list[int]:
         last = max(last, position)
         while nbytes < window and last < position + len(schedule) - 1:
             last += 1
-            for role, size, _ in schedule[last].accesses:
+            for role, size in needed(last):
                 nbytes += 0 if ahead[role, size] else size
                 ahead[role, size] += 1
         horizons.append(last)
-        if last > position:
-            for role, size, _ in schedule[position + 1].accesses:
-                ahead[role, size] -= 1
-                nbytes -= 0 if ahead[role, size] else size
+        for role, size in needed(position + 1) if last > position else ():
+            ahead[role, size] -= 1
+            nbytes -= 0 if ahead[role, size] else size
     return horizons
 
 
@@ -68,14 +72,18 @@ def _simulate(schedule: Schedule, capacity: int) -> tuple[bool, dict[int, set[Ha
     written_at: dict[Hashable, int] = {}
     farthest: list[tuple[int, int, Hashable]] = []
     write_back: dict[int, set[Hashable]] = {}
-    used = pushes = 0
+    used, pushes = 0, itertools.count()
     spills = False
     for now in range(2 * lap):
         position, accesses = now % lap, schedule[now].accesses
         for role, size, mode in accesses:
-            used += size - held.pop(role, (0, 0))[1]
-            if mode is not Mode.READ:
-                written_at[role] = position
+            used -= held.pop(role, (0, 0))[1]
+            if mode is Mode.FREE:
+                written_at.pop(role, None)
+            else:
+                used += size
+                if mode is not Mode.READ:
+                    written_at[role] = position
         while used > capacity and held:
             use, _, victim = heapq.heappop(farthest)
             if held.get(victim, (None, 0))[0] == -use:
@@ -85,17 +93,10 @@ def _simulate(schedule: Schedule, capacity: int) -> tuple[bool, dict[int, set[Ha
                 if written is not None and now >= lap:
                     write_back.setdefault(written, set()).add(victim)
         for role, size, mode in accesses:
-            following = schedule.next_use(role, position)
-            assert following is not None  # The second lap holds every role again.
-            if mode is Mode.READ and _is_overwritten(schedule, role, following):
-                used -= size  # Its last reader has run, so it is freed.
-                written_at.pop(role, None)
-            else:
-                held[role] = (now - position + following, size)
-                pushes += 1
-                heapq.heappush(farthest, (position - now - following, pushes, role))
+            if mode is not Mode.FREE:
+                following = schedule.next_use(role, position)
+                assert following is not None  # The second lap holds every role again.
+                use = now - position + following
+                held[role] = (use, size)
+                heapq.heappush(farthest, (-use, next(pushes), role))
     return spills, write_back
-
-
-def _is_overwritten(schedule: Schedule, role: Hashable, position: int) -> bool:
-    return any(a.mode is Mode.OVERWRITE and a.role == role for a in schedule[position].accesses)

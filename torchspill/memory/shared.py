@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import UntypedStorage
 
 from torchspill import _torch_private as private
-from torchspill.memory.stateful.storage import PagedStorage
+from torchspill.memory.stateful.storage import Kind, PagedStorage
 
 _CHECKED_AT_EACH_END = 12
 
@@ -19,6 +19,9 @@ class SharedStorages:
     def __init__(self) -> None:
         self._waiting: OrderedDict[int, weakref.ref[PagedStorage]] = OrderedDict()
         self._older: Iterator[int] = iter(())
+        self._activation_sizes: dict[int, int] = {}
+        # Saved activations that the model also holds, such as a key-value cache.
+        self.activation_bytes = 0
 
     def __iter__(self) -> Iterator[PagedStorage]:
         return self._live(list(self._waiting))
@@ -26,8 +29,15 @@ class SharedStorages:
     def add(self, storage: PagedStorage) -> None:
         assert storage.ordinary is not None
         key = private.storage_id(storage.ordinary)
+        self.remove(key)
         self._waiting[key] = weakref.ref(storage)
-        self._waiting.move_to_end(key)
+        if storage.label.kind is Kind.ACTIVATION:
+            self._activation_sizes[key] = storage.nbytes
+            self.activation_bytes += storage.nbytes
+
+    def remove(self, key: int) -> None:
+        self._waiting.pop(key, None)
+        self.activation_bytes -= self._activation_sizes.pop(key, 0)
 
     def find(self, ordinary: UntypedStorage) -> PagedStorage | None:
         key = private.storage_id(ordinary)
@@ -48,6 +58,6 @@ class SharedStorages:
         for key in keys:
             storage = self._waiting[key]() if key in self._waiting else None
             if storage is None or storage.ordinary is None or private.storage_id(storage.ordinary) != key:
-                self._waiting.pop(key, None)
+                self.remove(key)
             else:
                 yield storage

@@ -97,12 +97,12 @@ class Tracker:
             self._pager.page_all_unshared()
 
     def on_parameter(self, module: nn.Module, name: str, parameter: Tensor) -> None:
-        if not private.has_other_holders(parameter):
+        if not private.other_holders(parameter):
             with self._pager.exclusive():
                 self.adopter.adopt_parameter(parameter, self._partial_name(module, name))
 
     def on_buffer(self, module: nn.Module, name: str, buffer: Tensor) -> None:
-        if self._calls.outermost is None and not nn.parameter.is_lazy(buffer):
+        if self._calls.outermost is None:
             with self._pager.exclusive():
                 self.adopter.adopt_buffer(buffer, self._partial_name(module, name))
 

@@ -11,6 +11,8 @@ from torchspill.memory.stateful import StatefulTensor
 class HeapSTContainer(BaseSTContainer):
     """Pops the tensor whose next use is latest; among equals, the one pushed first."""
 
+    _heap: list[tuple[int, int]]  # (minus the next use, ticket)
+
     def push(self, tensor: StatefulTensor, cur_step: int) -> None:
         steps = self.compute_step_dict.get(tensor, ())
         later = bisect.bisect_right(steps, cur_step)
@@ -34,7 +36,7 @@ class HeapSTContainer(BaseSTContainer):
         return len(self._ticket_of)
 
     def _clear(self) -> None:
-        self._heap: list[tuple[int, int]] = []
+        self._heap = []
         self._tickets = itertools.count()
         self._ticket_of: dict[StatefulTensor, int] = {}
         self._holder_of: dict[int, StatefulTensor] = {}

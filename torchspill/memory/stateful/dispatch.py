@@ -32,6 +32,7 @@ class Dispatcher:
             Route.LIST: self._list,
             Route.COLLECTIVE: self._kernel,
             Route.CONCATENATE: self._concatenate,
+            Route.COPY: self._copy,
             Route.KERNEL: self._kernel,
         }
 
@@ -73,7 +74,7 @@ class Dispatcher:
 
     def _set(self, call: Call) -> Any:
         target, *rest = call.args
-        source = rest[0] if rest else UntypedStorage(0, device=private.CPU)
+        source: Any = rest[0] if rest else UntypedStorage(0, device=private.CPU)
         if not self._is_paged(target):
             storage = storage_of(source)
             with storage.pager.exclusive():
@@ -164,7 +165,7 @@ class Dispatcher:
         lengths = {len(value) for _, value in call.arguments() if isinstance(value, list) and value}
         if len(lengths) != 1:
             return self._kernel(call)
-        results = []
+        results: list[Tensor] = []
         for index in range(lengths.pop()):
 
             def pick(name: str, value: Any, index: int = index) -> Any:
@@ -198,6 +199,26 @@ class Dispatcher:
         for target, part in zip(result.split([len(part) for part in parts]), parts, strict=True):
             target.copy_(part)
         return result
+
+    def _copy(self, call: Call) -> Any:
+        """A copy to or from an ordinary tensor can be cut anywhere, so their layouts need not agree."""
+        target, source, *options = call.args
+        wrapper, other = (target, source) if self._is_paged(target) else (source, target)
+        if not (isinstance(other, Tensor) and private.is_ordinary(other) and other.shape == wrapper.shape):
+            return self._kernel(call)
+        storage, layout = storage_of(wrapper), Layout.of(wrapper)
+        start, stop = layout.byte_range()
+        if (
+            stop - start <= storage.pager.block_bytes
+            or 0 in target.stride()
+            or storage.outside() is not None
+            or (layout.stride == other.stride() and layout.is_dense())
+        ):
+            return self._kernel(call)
+        outermost = max(range(wrapper.dim()), key=lambda dim: layout.stride[dim] * (layout.shape[dim] > 1))
+        for halves in zip(target.chunk(2, outermost), source.chunk(2, outermost), strict=True):
+            self._copy(Call(call.facts, (*halves, *options), call.kwargs))
+        return target
 
     def _kernel(self, call: Call) -> Any:
         operands, only_paged = self._operands(call)

@@ -22,6 +22,7 @@ class Route(Enum):
     LIST = auto()  # Treats the tensors of its lists one by one.
     COLLECTIVE = auto()  # Goes on using its operands after it returns.
     CONCATENATE = auto()
+    COPY = auto()
     KERNEL = auto()
 
     __hash__ = object.__hash__
@@ -34,7 +35,7 @@ def _names(text: str) -> frozenset[str]:
 # Ops whose CPU kernels divide their work in one of the two ways that slicing.py can reproduce.
 _ELEMENTWISE = _names("""
     _to_copy abs add addcdiv addcmul bitwise_and bitwise_not bitwise_or ceil clamp clamp_max clamp_min clone
-    copy div eq equal exp fill floor ge gt isnan le lerp log logical_and logical_not logical_or lt masked_fill
+    copy div eq equal exp fill floor ge gt isnan le lerp log logical_and logical_not logical_or lt
     maximum minimum mul nan_to_num ne neg pow reciprocal round rsqrt rsub sgn sign sqrt sub trunc where zero
 """)
 _FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
@@ -86,6 +87,7 @@ def facts_of(op: private.Op) -> OpFacts:
             op, name, route, arguments, frozenset(arguments), point_to_point=name in _POINT_TO_POINT
         )
     has_out = any(argument.is_out for argument in schema.arguments)
+    scalar_first = str(schema.arguments[0].type) == "number"
     fused = name in _FUSED_OPTIMIZERS
     stem = name.removeprefix("_foreach_").removesuffix("_")
     return OpFacts(
@@ -95,7 +97,8 @@ def facts_of(op: private.Op) -> OpFacts:
         arguments,
         declared | (_UNDECLARED_WRITES if "batch_norm" in name and "backward" not in name else frozenset()),
         built_in=True,
-        elementwise=fused or stem in _ELEMENTWISE,
+        # A scalar to the power of a tensor is contiguous, whatever the tensor's layout.
+        elementwise=fused or (stem in _ELEMENTWISE and not (stem == "pow" and scalar_first)),
         fused_optimizer=fused,
         overwrites_self=name in _OVERWRITES,
         blank=name in _BLANK_FACTORIES,
@@ -122,7 +125,7 @@ def _route(op: private.Op, name: str, has_out: bool) -> Route:
         return Route.FACTORY
     if name.startswith(("_foreach_", "_amp_foreach_")) or name in _FUSED_OPTIMIZERS:
         return Route.LIST if len(private.schema(op).returns) <= 1 else Route.KERNEL
-    return Route.CONCATENATE if name == "cat" else Route.KERNEL
+    return {"cat": Route.CONCATENATE, "copy_": Route.COPY}.get(name, Route.KERNEL)
 
 
 class Call(NamedTuple):

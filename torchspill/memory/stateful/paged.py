@@ -29,7 +29,7 @@ class PagedTensor(Tensor):
     _exported: Tensor | None = None
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatcher.run(func, args, kwargs or {})
 
     def inherit_from(self, base: "PagedTensor") -> None:
@@ -114,7 +114,7 @@ class PagedTensor(Tensor):
     def tolist(self) -> Any:
         return self._ordinary_copy().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         storage = storage_of(self)
         if not storage.backing.alive:
             return f"<the discarded {storage.label}>"

@@ -20,11 +20,11 @@ class PagedParameter(PagedTensor, nn.Parameter):  # type: ignore[misc]
         # Libraries write type(parameter)(values) to make another of the same kind.
         return cls.ordinary_class(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "Parameter containing:\n" + super().__repr__()
 
     def __copy__(self) -> Tensor:
-        return self._sibling(private.get_data(self))
+        return self._sibling(self)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         source, values = storage_of(self), private.get_data(self).clone()
@@ -41,7 +41,8 @@ class PagedParameter(PagedTensor, nn.Parameter):  # type: ignore[misc]
         return private.as_class(self.ordinary_class, values, self.requires_grad)  # type: ignore[no-any-return]
 
     def _sibling(self, values: Tensor) -> Tensor:
-        sibling: Tensor = private.as_class(type(self), values, self.requires_grad)
+        shell = storage_of(values).shell(Layout.of(values))
+        sibling: Tensor = private.as_class(type(self), shell, self.requires_grad)
         page_future_gradients(sibling)
         return sibling
 

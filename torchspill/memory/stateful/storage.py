@@ -38,11 +38,12 @@ SMALLEST_PAGED_BYTES = PAGE
 
 
 class Mode(IntEnum):
-    """What an op does with bytes. OVERWRITE needs no read from disk."""
+    """What an op does with bytes. OVERWRITE needs no read from disk. FREE is their death, in a schedule."""
 
     READ = 0
     WRITE = 1
     OVERWRITE = 2
+    FREE = 3
 
 
 class Kind(Enum):
@@ -153,7 +154,7 @@ class PagedStorage:
 
         Because the link is on the storage, it follows views, ``detach``, ``set_`` and ``.data =``.
         """
-        placeholder = self._placeholder and self._placeholder()
+        placeholder = None if self._placeholder is None else self._placeholder()
         if placeholder is None or placeholder.nbytes() != self.nbytes:
             placeholder = self.real_storage(0, self.nbytes, None)
             self._placeholder = weakref.ref(placeholder)

@@ -1,0 +1,37 @@
+import gc
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torchspill
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_collections():
+    """close() and some tests collect garbage, which is slow over everything that transformers imports."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def manager():
+    return torchspill.Manager("256KiB")
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

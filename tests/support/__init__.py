@@ -1,0 +1,86 @@
+"""What the tests share."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from torchspill.memory.stateful.paged import PagedTensor
+from torchspill.memory.stateful.storage import storage_of
+
+KIB, MIB = 1 << 10, 1 << 20
+ROOT = Path(__file__).parents[2]
+
+
+def is_paged(tensor):
+    """A wrapper whose values really are in blocks."""
+    return isinstance(tensor, PagedTensor) and storage_of(tensor).outside() is None
+
+
+def paged(manager, tensor):
+    """A paged copy of ``tensor``, with the same strides."""
+    holder = nn.ParameterList([nn.Parameter(tensor.detach().clone(), requires_grad=False)])
+    manager._tracker.adopt(holder, rename=True, spare_graphs=False)
+    return holder[0].data
+
+
+def evict_all(manager):
+    pager = manager._pager
+    with pager.exclusive():
+        pager.page_all_unshared()
+        blocks = [b for storage in pager.storages for b in storage.blocks if b.tier == "cpu" and not b.pins]
+        for block in blocks:
+            pager.mover.evict(block)
+        for block in blocks:
+            pager.mover.settle(block)
+
+
+def ordinary(tensor):
+    if tensor.is_sparse:
+        return tensor.detach().to_dense()
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+
+def assert_same_bits(actual, expected, where=""):
+    """Through dicts and lists. NaNs are equal, and the two zeros are not."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected), where
+        for key in expected:
+            assert_same_bits(actual[key], expected[key], f"{where}.{key}")
+    elif isinstance(expected, list | tuple):
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same_bits(*pair, f"{where}[{index}]")
+    elif isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
+        bits = [ordinary(tensor).reshape(-1).view(torch.uint8) for tensor in (actual, expected)]
+        assert torch.equal(*bits), where
+    else:
+        assert actual == expected, where
+
+
+def assert_paged_within_budget(manager):
+    stats = manager.stats()
+    assert stats.bytes_written > 0 and stats.bytes_read > 0
+    assert stats.peak_bytes["cpu"] <= stats.budget_bytes["cpu"]
+    assert stats.pinned_bytes == 0
+
+
+def python(source, *args, **options):
+    """Starts a program that can import this package."""
+    prelude = f"import sys; sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(source), *map(str, args)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+
+
+def result_of(process):
+    """The JSON on the last line that a program printed."""
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return json.loads(output.splitlines()[-1])
