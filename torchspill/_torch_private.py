@@ -1,8 +1,10 @@
 """Every private torch API that torchspill uses, under names that say what they are for."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,6 +14,7 @@ _Key = _C.DispatchKey
 CPU = torch.device("cpu")
 
 Op: TypeAlias = torch._ops.OpOverload
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # --- Wrapper tensors ---
 
@@ -24,6 +27,17 @@ set_data: Callable[[Tensor, Tensor], None] = _C.TensorBase.data.__set__
 set_conj: Callable[[Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[Tensor, bool], None] = _C._set_neg
 forbid_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
+
+
+def never_compiled(function: Function) -> Function:
+    """Hides a function, and what it calls, from ``torch.compile``, without importing the compiler."""
+    hidden = torch._disable_dynamo(function)  # Imports the compiler when it is first called.
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return cast(Function, call)
 
 
 def as_class(cls: type, tensor: Tensor, requires_grad: bool = False) -> Any:

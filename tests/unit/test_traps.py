@@ -3,6 +3,7 @@
 import copy
 import pickle
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -382,6 +383,28 @@ def test_reading_values_without_an_op(manager):
         restored = pickle.loads(pickle.dumps(view(wrapper)))
         assert type(restored) is torch.Tensor and torch.equal(restored, view(tensor))
     assert f"{wrapper[2, 3]:.3f}" == f"{tensor[2, 3]:.3f}"
+
+
+@pytest.mark.parametrize("lead", [4, 8, 40])
+def test_weights_that_are_not_aligned_stay_so(lead):
+    def build():
+        model = MLP(width=128)
+        for layer in list(model)[::2]:
+            storage = torch.UntypedStorage(lead + layer.weight.nbytes)[lead:]
+            layer.weight.data = torch.empty(0).set_(storage).view(128, 128).copy_(layer.weight.data)
+        return model
+
+    def program(model):
+        model.loss = partial(model.loss, rows=1)
+        return train(model), pickle.loads(pickle.dumps(model[0].weight)), model[2].weight.tolist()
+
+    model, manager = assert_matches(build, program)
+    manager.close()
+    assert model[0].weight.data_ptr() % 64 == lead
+
+
+def test_compiled_model_is_right():
+    assert_matches(MLP, lambda model: (model.compile(backend="aot_eager"), train(model)))
 
 
 def test_resizing(manager):

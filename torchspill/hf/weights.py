@@ -16,7 +16,7 @@ from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.kernels import contiguous_strides
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import wrap
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, Kind, Label
+from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, Kind, Label, empty_storage
 
 # Mapped pages count in RSS, so a file is mapped anew after this much of it has been read.
 _BYTES_FOR_EACH_MAPPING = 32 * MIB
@@ -66,12 +66,17 @@ def read_weights(path: Path, pager: Pager) -> dict[str, Tensor]:
 
 def _page(name: str, reader: "_Reader", pager: Pager) -> Tensor:
     source = reader.tensor(name)
-    if source.nbytes < SMALLEST_PAGED_BYTES or not source.is_contiguous():
+    if not source.is_contiguous() or not source.nbytes:
         reader.count(source.nbytes)
         return source.clone()
+    # Aligned as in the file, like the mapped weights that transformers computes with.
+    lead = source.data_ptr() % ALIGNMENT
     layout = Layout(source.dtype, source.shape, contiguous_strides(source.shape), 0)
+    if source.nbytes < SMALLEST_PAGED_BYTES:
+        reader.count(source.nbytes)
+        return layout.over(empty_storage(source.nbytes, lead)).copy_(source)
     with pager.exclusive():
-        paged = wrap(pager.create(source.nbytes, Label(Kind.TEMPORARY, name)), layout)
+        paged = wrap(pager.create(source.nbytes, Label(Kind.TEMPORARY, name), lead), layout)
     length = _BYTES_FOR_EACH_MAPPING // source.element_size()
     del source
     for index, target in enumerate(paged.view(-1).split(length)):

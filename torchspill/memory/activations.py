@@ -42,6 +42,7 @@ class Activations:
         if self.is_current():
             private.pop_saved_tensor_hooks()
 
+    @private.never_compiled
     def __call__(self, tensor: Tensor) -> _Saved:
         pager, version = self._pager(), private.version(tensor)
         if pager is None or pager.closed or not _is_worth_paging(tensor):
@@ -64,6 +65,7 @@ def _is_worth_paging(tensor: Tensor) -> bool:
     )
 
 
+@private.never_compiled
 def _unpack(saved: _Saved) -> Tensor:
     """Gives an ordinary tensor, since some backward formulas take other paths for a subclass."""
     tensor, version, layout, storage = saved

@@ -110,7 +110,7 @@ def _listener_or_builder_of(module: nn.Module) -> Listener | None:
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # A hook that is traced would break the graphs of unmanaged models.
         return
     if (listener := _listener_of(module)) is not None:
         listener.before_forward(module)
@@ -140,10 +140,10 @@ def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> 
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for listener in list(_listeners):
+    for listener in [] if torch.compiler.is_compiling() else list(_listeners):
         listener.around_optimizer_step(optimizer, after=False)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for listener in list(_listeners):
+    for listener in [] if torch.compiler.is_compiling() else list(_listeners):
         listener.around_optimizer_step(optimizer, after=True)

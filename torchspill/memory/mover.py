@@ -206,6 +206,14 @@ class Mover:
             except TorchspillError:
                 return
 
+    def store_directly(self, backing: Backing, blocks: list[Block], values: memoryview) -> None:
+        """Fills new blocks on disk, for when memory has no room for even one."""
+        self.disk_region(backing).write_unaligned(backing.lead, values)
+        self.transfers.bytes_written += backing.padded_bytes
+        for block in blocks:
+            block.stored = True
+            block.place(self.disk.name)
+
     def disk_region(self, backing: Backing) -> DiskRegion:
         backing.disk = backing.disk or self.disk.reserve(backing.padded_bytes)
         return backing.disk
@@ -289,11 +297,11 @@ class Mover:
             self.settle(block)
         if block in self._in_memory:
             assert backing.memory is not None
-            backing.memory.read(start, target)
+            backing.memory.read(backing.lead + start, target)
         elif block.stored:
             assert backing.disk is not None
             began = time.perf_counter()
-            backing.disk.read_unaligned(start, address, stop - start)
+            backing.disk.read_unaligned(backing.lead + start, target)
             self.transfers.stall_seconds += time.perf_counter() - began
             self.transfers.bytes_read += stop - start
         else:

@@ -3,14 +3,15 @@
 It implements the protocol in stateful/storage.py, whose note says where a storage's values can be.
 """
 
+import ctypes
 import dataclasses
 import gc
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +30,17 @@ from torchspill.memory.policies import PlacementPolicy, Room
 from torchspill.memory.shared import SharedStorages
 from torchspill.memory.stateful import Ledger, TensorState
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.storage import Backing, Block, Label, Mode, PagedStorage, Pin, Span
+from torchspill.memory.stateful.storage import (
+    ALIGNMENT,
+    Backing,
+    Block,
+    Label,
+    Mode,
+    PagedStorage,
+    Pin,
+    Span,
+    empty_storage,
+)
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tiers.host import HostTier
 from torchspill.memory.tiers.window import Window
@@ -144,15 +155,16 @@ class Pager:
                 pin.storages[storage] = outside
                 continue
             reach[storage] = max(reach.get(storage, 0), stop)
-            for block in self._blocks_in(storage, start, stop):
-                covered = start <= block.start and stop >= min(block.start + block.size, storage.nbytes)
+            for block, first, last in self._parts(storage.backing, storage.blocks, start, stop):
+                covered = (first, last) == block.byte_range
                 wanted = Mode.WRITE if mode is Mode.OVERWRITE and not covered else mode
                 pin.blocks[block] = wanted if pin.blocks.get(block, wanted) is wanted else Mode.WRITE
         self._acquire(op, pin)
         for storage, stop in reach.items():
-            memory = storage.backing.memory
             # It ends with the span, so a kernel that would resize its output past that raises.
-            pin.storages[storage] = storage.real_storage(memory.address if memory else 0, stop, memory)
+            pin.storages[storage] = storage.real_storage(
+                storage.backing.address, stop, storage.backing.memory
+            )
         return pin
 
     def unpin(self, pin: Pin, succeeded: bool) -> None:
@@ -160,8 +172,16 @@ class Pager:
         if not (succeeded and self._loans.take_if_borrowed(pin)):
             self._release(pin, succeeded)
 
-    def _blocks_in(self, storage: PagedStorage, start: int, stop: int) -> list[Block]:
-        return storage.blocks[start // self.block_bytes : (stop - 1) // self.block_bytes + 1] if stop else []
+    def _parts(
+        self, backing: Backing, blocks: list[Block], start: int, stop: int
+    ) -> list[tuple[Block, int, int]]:
+        """Each block that holds some of a storage's bytes ``start`` to ``stop``, and which of them."""
+        if start == stop:
+            return []
+        first, last = ((backing.lead + at) // self.block_bytes for at in (start, stop - 1))
+        return [
+            (b, max(start, b.byte_range[0]), min(stop, b.byte_range[1])) for b in blocks[first : last + 1]
+        ]
 
     def _check_alive(self, storage: PagedStorage) -> None:
         if not storage.backing.alive:
@@ -242,12 +262,12 @@ class Pager:
 
     # --- Taking storages in ---
 
-    def create(self, nbytes: int, label: Label) -> PagedStorage:
+    def create(self, nbytes: int, label: Label, lead: int = 0) -> PagedStorage:
         if self.closed or not nbytes:
             return self.adopt(
                 torch.zeros(nbytes, dtype=torch.uint8, device=private.CPU).untyped_storage(), label
             )
-        storage = self._register(PagedStorage(self, Backing(label, nbytes)))
+        storage = self._register(PagedStorage(self, Backing(label, nbytes, lead)))
         storage.blocks = self._new_blocks(storage.backing)
         return storage
 
@@ -281,6 +301,7 @@ class Pager:
             storage.recall()
         if private.storage_has_tensors(ordinary) or not 0 < storage.nbytes == ordinary.nbytes():
             return
+        storage.backing.lead = ordinary.data_ptr() % ALIGNMENT
         blocks = self._new_blocks(storage.backing)
         self.shared.remove(private.storage_id(ordinary))
         self.mover.held_elsewhere = self.shared.activation_bytes
@@ -295,24 +316,22 @@ class Pager:
 
     def _fill(self, backing: Backing, blocks: list[Block], source: UntypedStorage) -> None:
         if blocks[0].size > self.mover.limit - self.pinned_bytes:
-            self.mover.disk_region(backing).write_unaligned(
-                _libc.buffer_at(source.data_ptr(), backing.nbytes)
-            )
-            self.mover.transfers.bytes_written += backing.padded_bytes
-            for block in blocks:
-                block.stored = True
-                block.place(self.mover.disk.name)
+            self.mover.store_directly(backing, blocks, _libc.buffer_at(source.data_ptr(), backing.nbytes))
             return
         for block in blocks:
-            pin, succeeded = Pin({block: Mode.OVERWRITE}), False
-            self._acquire("adopt", pin)
-            try:
-                assert backing.memory is not None
-                nbytes = min(block.size, backing.nbytes - block.start)
-                copy_bytes(backing.memory.address + block.start, source.data_ptr() + block.start, nbytes)
-                succeeded = True
-            finally:
-                self._release(pin, succeeded)
+            first, last = block.byte_range
+            with self._holding("adopt", block, Mode.OVERWRITE):
+                copy_bytes(backing.address + first, source.data_ptr() + first, last - first)
+
+    @contextmanager
+    def _holding(self, op: str, block: Block, mode: Mode) -> Iterator[None]:
+        pin, succeeded = Pin({block: mode}), False
+        self._acquire(op, pin)
+        try:
+            yield
+            succeeded = True
+        finally:
+            self._release(pin, succeeded)
 
     # --- Giving values out ---
 
@@ -321,29 +340,22 @@ class Pager:
         if storage.outside() is not None or self.block_bytes > self.mover.limit - self.pinned_bytes:
             return self.copy_out(storage, start, stop)
         self._check_alive(storage)
-        copy = UntypedStorage(stop - start, device=private.CPU)
-        for block in self._blocks_in(storage, start, stop):
-            first, last = max(start, block.start), min(stop, block.start + block.size)
-            pin = Pin({block: Mode.READ})
-            self._acquire("read", pin)
-            try:
-                assert storage.backing.memory is not None
-                copy_bytes(
-                    copy.data_ptr() + first - start, storage.backing.memory.address + first, last - first
-                )
-            finally:
-                self._release(pin, succeeded=True)
+        copy = empty_storage(stop - start, storage.backing.lead + start)
+        for block, first, last in self._parts(storage.backing, storage.blocks, start, stop):
+            with self._holding("read", block, Mode.READ):
+                copy_bytes(copy.data_ptr() + first - start, storage.backing.address + first, last - first)
         return copy
 
     def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         self._check_alive(storage)
-        copy = UntypedStorage(stop - start, device=private.CPU)
         outside = storage.outside()
+        copy = empty_storage(
+            stop - start, (storage.backing.lead if outside is None else outside.data_ptr()) + start
+        )
         if outside is not None:
             copy_bytes(copy.data_ptr(), outside.data_ptr() + start, stop - start)
             return copy
-        for block in self._blocks_in(storage, start, stop):
-            first, last = max(start, block.start), min(stop, block.start + block.size)
+        for block, first, last in self._parts(storage.backing, storage.blocks, start, stop):
             self.mover.copy_out(block, first, last, copy.data_ptr() + first - start)
         return copy
 
@@ -391,8 +403,13 @@ class Pager:
         storage.backing.exposed = True
         storage.window = storage.window or Window(storage.backing.padded_bytes)
         storage.window.show(mover.disk_region(storage.backing))
-        real = storage.real_storage(storage.window.address, storage.nbytes, storage.window)
-        storage.window_storage = weakref.ref(real)
+        address = storage.window.address + storage.backing.lead
+        # The same object each time, since that is how torch.save finds ties. Pickling for another process
+        # moves it to shared memory.
+        real = None if storage.window_storage is None else storage.window_storage()
+        if real is None or real.data_ptr() != address:
+            real = storage.real_storage(address, storage.nbytes, storage.window)
+            storage.window_storage = weakref.ref(real)
         return real
 
     # --- Closing ---
@@ -417,7 +434,10 @@ class Pager:
 
 
 def copy_bytes(target: int, source: int, nbytes: int) -> None:
-    """Through torch, which uses all of its threads."""
+    """Large copies go through torch, which uses all of its threads."""
+    if nbytes < MIB:
+        ctypes.memmove(target, source, nbytes)
+        return
     layout = Layout(torch.uint8, (nbytes,), (1,), 0)
     with private.without_dispatch():
         layout.over(private.storage_at(target, nbytes)).copy_(layout.over(private.storage_at(source, nbytes)))

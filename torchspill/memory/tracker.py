@@ -41,6 +41,7 @@ class Tracker:
             hooks.watch(module, self)
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
 
+    @private.never_compiled
     def before_forward(self, module: nn.Module) -> None:
         calls = self._calls
         # Ctrl-C skips after_forward, so the same module starting again is taken as a fresh start.
@@ -64,6 +65,7 @@ class Tracker:
                 self._opener = id(module)
                 self._pager.begin_pass(id(module), torch.is_grad_enabled())
 
+    @private.never_compiled
     def after_forward(self, module: nn.Module) -> None:
         calls = self._calls
         if calls.saving == id(module):
@@ -76,8 +78,9 @@ class Tracker:
         if self._activations is not None:
             self._activations.stop()
 
+    @private.never_compiled
     def around_optimizer_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None:
-        if torch.compiler.is_compiling() or not self._pager.in_own_process:
+        if not self._pager.in_own_process:
             return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with self._pager.exclusive():

@@ -36,6 +36,7 @@ class Dispatcher:
             Route.KERNEL: self._kernel,
         }
 
+    @private.never_compiled
     def run(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         facts = facts_of(op)
         return self._routes[facts.route](Call(facts, args, kwargs))
@@ -92,6 +93,7 @@ class Dispatcher:
             private.set_data(target, self.shell_for(target, ordinary))
         return target
 
+    @private.never_compiled
     def shell_for(self, target: Tensor, source: Tensor) -> Tensor:
         """What the paged ``target`` must point at, to become an alias of ``source``."""
         old = storage_of(target)

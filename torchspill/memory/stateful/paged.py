@@ -14,8 +14,6 @@ from torchspill.memory.stateful.dispatch import Dispatcher
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import Kind, PagedStorage, storage_of
 
-# Some kernels round differently at another alignment, so a copy keeps its offset within this.
-_ALIGNMENT = 64
 _OWN_ATTRIBUTES = ("_exportable", "_exported", "_is_param")
 
 
@@ -58,6 +56,7 @@ class PagedTensor(Tensor):
 
     # --- Addresses ---
 
+    @private.never_compiled
     def data_ptr(self) -> int:
         """An address with the current values, good until the next op on the tensor; or a named error."""
         storage = storage_of(self)
@@ -73,12 +72,14 @@ class PagedTensor(Tensor):
             self._exported = alias
         return alias.data_ptr()
 
+    @private.never_compiled
     def untyped_storage(self) -> UntypedStorage:
         """A real storage over the spill file. Its address is unique and fixed, so ties can be found by it."""
         storage = storage_of(self)
         with storage.pager.exclusive():
             return storage.pager.share(storage, on_disk=True)
 
+    @private.never_compiled
     def _alias(self, *, on_disk: bool) -> Tensor:
         storage = storage_of(self)
         with storage.pager.exclusive():
@@ -106,6 +107,7 @@ class PagedTensor(Tensor):
 
     # --- Copies ---
 
+    @private.never_compiled
     def _ordinary_copy(self) -> Tensor:
         storage = storage_of(self)
         with storage.pager.exclusive():
@@ -174,9 +176,7 @@ def drop_own_attributes(tensor: Tensor) -> None:
 def copy_of(layout: Layout, read: Callable[[int, int], UntypedStorage]) -> Tensor:
     """An ordinary tensor with this layout, over only the bytes that it needs ``read`` to copy."""
     start, stop = layout.byte_range()
-    start -= start % _ALIGNMENT
-    offset = layout.offset - start // layout.dtype.itemsize if stop else 0
-    return layout._replace(offset=offset).over(read(start, stop))
+    return layout._replace(offset=0).over(read(start, stop))
 
 
 def clone_storage(storage: PagedStorage) -> PagedStorage:

@@ -65,6 +65,7 @@ def page_future_gradients(parameter: Tensor) -> None:
     parameter.requires_grad_(requires_grad)
 
 
+@private.never_compiled
 def page_gradient(parameter: Tensor) -> None:
     gradient = parameter.grad
     # A gradient that requires grad is part of a graph for second derivatives, and must stay in it.

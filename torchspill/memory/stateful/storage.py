@@ -7,7 +7,11 @@ A PagedStorage stands for one torch storage, and all of its views share it. Its 
   memory is *dirty* when it is newer than its copy on disk. It is *pinned* (COMPUTE) while it is in use.
 - In an *ordinary* storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
-- Behind a *window* onto the spill file, while someone holds the storage that a saver was given.
+- Behind a *window* onto the spill file, while an ordinary tensor uses what a saver was given.
+
+Note [Alignment]
+Matrix-vector kernels round differently when a matrix is not aligned, as weights mapped from a file often
+are not. So wherever a storage's bytes go, their address stays the same modulo ALIGNMENT.
 """
 
 import weakref
@@ -35,6 +39,7 @@ from torchspill.memory.tiers.window import Window
 
 # Paging anything smaller than a page cannot save memory.
 SMALLEST_PAGED_BYTES = PAGE
+ALIGNMENT = 64
 
 
 class Mode(IntEnum):
@@ -74,6 +79,8 @@ class Backing:
 
     label: Label
     nbytes: int
+    # The bytes of the regions that come before the storage's first. See Note [Alignment].
+    lead: int = 0
     memory: HostRegion | None = None
     disk: DiskRegion | None = None
     blocks_in_memory: int = 0
@@ -83,7 +90,12 @@ class Backing:
 
     @property
     def padded_bytes(self) -> int:
-        return round_up(self.nbytes, PAGE)
+        return round_up(self.lead + self.nbytes, PAGE)
+
+    @property
+    def address(self) -> int:
+        """Of the storage's first byte, while any of its blocks is in memory."""
+        return 0 if self.memory is None else self.memory.address + self.lead
 
 
 class Block(StatefulTensor):
@@ -95,6 +107,8 @@ class Block(StatefulTensor):
         self.index = index
         self.start = start
         self.size = size
+        # The same range, as bytes of the storage: without the lead and the padding.
+        self.byte_range = (max(start - backing.lead, 0), min(start + size - backing.lead, backing.nbytes))
         self.pins = 0
         self.dirty = False
         self.stored = False
@@ -141,7 +155,9 @@ class PagedStorage:
         """The real storage, if the values are not in blocks."""
         if self.ordinary is not None or self.window_storage is None:
             return self.ordinary
-        return self.window_storage()
+        shown = self.window_storage()
+        # Not merely while it lives: torch.save leaves its storages in a cycle, for the collector.
+        return shown if shown is not None and private.storage_has_tensors(shown) else None
 
     def real_storage(self, address: int, nbytes: int, owner: object) -> UntypedStorage:
         """A torch storage that leads back to this one."""
@@ -181,6 +197,13 @@ class PagedStorage:
 
 def storage_of(wrapper: Tensor) -> PagedStorage:
     return private.own_storage(wrapper).paged  # type: ignore[attr-defined,no-any-return]
+
+
+def empty_storage(nbytes: int, aligned_like: int) -> UntypedStorage:
+    """An ordinary storage whose address is aligned as the given one is."""
+    lead = aligned_like % ALIGNMENT
+    storage = UntypedStorage(lead + nbytes, device=private.CPU)
+    return storage[lead:] if lead else storage
 
 
 class Span(NamedTuple):
@@ -223,7 +246,7 @@ class Pager(Protocol):
     def unpin(self, pin: Pin, succeeded: bool) -> None:
         """Lets them go, as soon as nothing refers to the pin's storages."""
 
-    def create(self, nbytes: int, label: Label) -> PagedStorage:
+    def create(self, nbytes: int, label: Label, lead: int = 0) -> PagedStorage:
         """A storage of zeros."""
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:

@@ -179,7 +179,7 @@ def _copy_on_disk(tensor: Tensor) -> Tensor:
     if not (private.is_ordinary(source) and Layout.of(source).is_dense()):
         source = torch.empty(source.shape, dtype=source.dtype, device=private.CPU).copy_(source)
     region = _disk_of_process(os.getpid()).reserve(round_up(max(source.nbytes, 1), _libc.PAGE))
-    region.write_unaligned(_libc.buffer_at(source.data_ptr(), source.nbytes))
+    region.write_unaligned(0, _libc.buffer_at(source.data_ptr(), source.nbytes))
     window = Window(region.nbytes)
     window.show(region)
     storage = private.storage_at(window.address, source.nbytes, window)

@@ -5,7 +5,6 @@ import warnings
 from collections import deque
 from pathlib import Path
 
-from torchspill import _libc
 from torchspill._libc import PAGE
 from torchspill._sizes import MIB, format_size, round_up
 from torchspill.errors import BudgetError
@@ -42,17 +41,18 @@ class DiskRegion(Region):
     def read(self, offset: int, target: memoryview) -> None:
         self.file.read(self.start + offset, target)
 
-    def write_unaligned(self, source: memoryview) -> None:
-        """Fills the region from memory that direct I/O would refuse."""
-        staging = _staging_buffer()
-        for offset in range(0, len(source), _STAGING_BYTES):
-            part = source[offset : offset + _STAGING_BYTES]
-            staging[: len(part)] = part
-            self.write(offset, staging[: round_up(len(part), PAGE)])
+    def write_unaligned(self, lead: int, source: memoryview) -> None:
+        """Fills the region, after its first ``lead`` bytes, from memory that direct I/O would refuse."""
+        staging, offset = _staging_buffer(), 0
+        while source:
+            count = min(len(source), _STAGING_BYTES - lead)
+            staging[lead : lead + count] = source[:count]
+            self.write(offset, staging[: round_up(lead + count, PAGE)])
+            offset, lead, source = offset + _STAGING_BYTES, 0, source[count:]
 
-    def read_unaligned(self, offset: int, address: int, nbytes: int) -> None:
+    def read_unaligned(self, offset: int, target: memoryview) -> None:
         """Reads any range into any memory."""
-        staging, target = _staging_buffer(), _libc.buffer_at(address, nbytes)
+        staging = _staging_buffer()
         while target:
             skip = offset % PAGE
             count = min(len(target), _STAGING_BYTES - skip)
