@@ -1,4 +1,8 @@
-"""The reference run, paged beside plain. Each side runs in a process of its own, one after the other."""
+"""The reference run, paged beside plain.
+
+Each side has a process of its own. They take steps in turn, so that a machine whose speed drifts
+slows both alike.
+"""
 
 import argparse
 import json
@@ -22,7 +26,7 @@ def parse_arguments():
     parser.add_argument("--adamw", choices=["default", "foreach", "fused"], default="default")
     parser.add_argument("--eviction", choices=["heap", "queue"], default="heap")
     parser.add_argument("--spill-dir")
-    parser.add_argument("--side", choices=["plain", "paged"], help="run only this side, and print JSON")
+    parser.add_argument("--side", choices=["plain", "paged"], help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
@@ -53,6 +57,8 @@ def run_side(args):
 
     losses, seconds, stats = [], [], []
     for step in range(WARM_UP_STEPS + args.steps):
+        print(flush=True)
+        input()  # Waits for its turn.
         start = time.perf_counter()
         tokens = torch.randint(config.vocab_size, (2, 512))
         loss = model(input_ids=tokens, labels=tokens).loss
@@ -74,23 +80,37 @@ def run_side(args):
         print(manager.report(), file=sys.stderr)
         for name in ("bytes_read", "bytes_written", "stall_seconds"):
             result[name] = (getattr(stats[-1], name) - getattr(stats[WARM_UP_STEPS - 1], name)) / args.steps
-    print(json.dumps(result))
+    print(json.dumps(result), flush=True)
 
 
-def compare():
-    def run(side):
-        command = [sys.executable, __file__, *sys.argv[1:], "--side", side]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def compare(args):
+    command = [sys.executable, __file__, *sys.argv[1:], "--side"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    sides = [subprocess.Popen([*command, side], **pipes) for side in ("plain", "paged")]
 
-    plain, paged = run("plain"), run("paged")
+    def answer(side):
+        return side.stdout.readline() or sys.exit("One side failed: see its error above.")
+
+    def take_step(side):
+        side.stdin.write("\n")
+        return answer(side)
+
+    try:
+        answers = [answer(side) for side in sides]
+        for _ in range(WARM_UP_STEPS + args.steps):
+            answers = [take_step(side) for side in sides]
+    finally:
+        for side in sides:
+            side.kill()
+    plain, paged = map(json.loads, answers)
     ratio = paged["seconds"] / plain["seconds"]
     equal = paged["losses"] == plain["losses"]
     print(f"\n{'':<8}{'seconds a step':>16}{'peak RSS, MiB':>16}")
     for side, result in (("plain", plain), ("paged", paged)):
         print(f"{side:<8}{result['seconds']:>16.1f}{result['rss_mib']:>16,.0f}")
+    read, written, stall = paged["bytes_read"] / 1e9, paged["bytes_written"] / 1e9, paged["stall_seconds"]
     print(
-        f"\nA paged step reads {paged['bytes_read'] / 1e9:.1f} GB, writes {paged['bytes_written'] / 1e9:.1f} GB "
-        f"and waits {paged['stall_seconds']:.1f} s for the disk."
+        f"\nA paged step reads {read:.1f} GB, writes {written:.1f} GB and waits {stall:.1f} s for the disk."
     )
     print(f"Losses equal: {equal}")
     print(f"Step time: {ratio:.2f} times plain's (target: at most {TIME_TARGET})")
@@ -105,4 +125,4 @@ if __name__ == "__main__":
     if arguments.side:
         run_side(arguments)
     else:
-        sys.exit(0 if compare() else 1)
+        sys.exit(0 if compare(arguments) else 1)

@@ -119,9 +119,13 @@ class Pager:
         if not self._adoption_failed:
             for storage in self.shared.some():
                 self.page_if_unshared(storage)
+        self._check_unmanaged()
+
+    def _check_unmanaged(self) -> None:
         self.mover.held_elsewhere = self.shared.activation_bytes
         if self.allocator.check(self.mover.host.used_bytes + self.mover.made_room_for):
-            self._follow_unmanaged_peak()
+            self._room = dataclasses.replace(self._room, peak_unmanaged=self.allocator.peak_unmanaged)
+            self.mover.limit = self._policy.kept_bytes(self._room)
 
     def page_all_unshared(self) -> None:
         self._adoption_failed = False
@@ -136,12 +140,7 @@ class Pager:
 
     def measure_anew(self) -> None:
         self.allocator.restart()
-        self.allocator.check(self.mover.host.used_bytes)
-        self._follow_unmanaged_peak()
-
-    def _follow_unmanaged_peak(self) -> None:
-        self._room = dataclasses.replace(self._room, peak_unmanaged=self.allocator.peak_unmanaged)
-        self.mover.limit = self._policy.kept_bytes(self._room)
+        self._check_unmanaged()
 
     # --- Pinning ---
 
@@ -313,6 +312,8 @@ class Pager:
             self.shared.add(storage)
             raise
         storage.blocks, storage.ordinary = blocks, None
+        del ordinary
+        self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
 
     def _fill(self, backing: Backing, blocks: list[Block], source: UntypedStorage) -> None:
         if blocks[0].size > self.mover.limit - self.pinned_bytes:

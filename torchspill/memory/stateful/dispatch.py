@@ -233,7 +233,7 @@ class Dispatcher:
             for pager in sorted({operand.storage.pager for operand in operands}, key=id):
                 stack.enter_context(pager.exclusive())
                 pager.prepare()
-            if kernels.should_slice(call, operands):
+            if kernels.should_slice(call, operands, page_results):
                 result = kernels.run_sliced(call, operands, page_results)
             else:
                 result = kernels.run_whole(call, operands)

@@ -2,15 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from torchspill import _torch_private as private
+from torchspill._sizes import KIB
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.op_facts import Call, Route, map_tensors
+from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
 from torchspill.memory.stateful.slicing import fused_slices, slices
 from torchspill.memory.stateful.storage import (
     SMALLEST_PAGED_BYTES,
@@ -22,6 +23,8 @@ from torchspill.memory.stateful.storage import (
     Pin,
     Span,
 )
+
+_SMALLEST_DIRECT_RESULT = 256 * KIB
 
 
 class Operand(NamedTuple):
@@ -108,10 +111,13 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
     return map_tensors(restore, result)
 
 
-def should_slice(call: Call, operands: Sequence[Operand]) -> bool:
+def should_slice(call: Call, operands: Sequence[Operand], page_result: bool) -> bool:
     """Whether the op is large, and its operands line up element by element in memory."""
+    # One slice may be the whole op, for the sake of computing straight into the result's block.
+    direct = page_result and call.facts.into is not None and not call.facts.written
+    large = _SMALLEST_DIRECT_RESULT if direct else math.inf
     if not call.facts.elementwise or not any(
-        o.wrapper.nbytes > o.storage.pager.block_bytes for o in operands
+        o.wrapper.nbytes > min(o.storage.pager.block_bytes, large) for o in operands
     ):
         return False
     model = max(operands, key=lambda operand: len(operand.layout.shape))
@@ -176,6 +182,8 @@ def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> An
             return None
         return next(value for name, value in call.arguments() if name in call.facts.written)
 
+    if page_result and call.facts.into is not None:
+        return _run_into_result(call, operands, model, ranges)
     result: Paged | Tensor | None = None
     for start, stop in ranges:
         part = _run_slice(call, operands, start, stop)
@@ -186,8 +194,26 @@ def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> An
     return [result] if isinstance(part, list) else result
 
 
+def _run_into_result(
+    call: Call, operands: Sequence[Operand], model: Operand, ranges: Iterable[tuple[int, int]]
+) -> Paged | Tensor:
+    """Saves allocating the result and copying it, which is a third of default AdamW's work."""
+    assert call.facts.into is not None
+    result = _blank_result(model, _run_slice(call, operands, 0, 0).dtype, paged=True)
+    out = result
+    if isinstance(result, Paged):
+        out = result.storage.shell(result.layout)
+        operands = [*operands, Operand(out, *result, Mode.OVERWRITE)]
+    into = Call(facts_of(call.facts.into), call.args, {**call.kwargs, "out": out})
+    for start, stop in ranges:
+        _run_slice(into, operands, start, stop)
+    return result
+
+
 def _ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterator[tuple[int, int]]:
     longest = min(operand.storage.pager.block_bytes // operand.layout.dtype.itemsize for operand in operands)
+    if numel <= longest:
+        return iter([(0, numel)])
     if call.facts.fused_optimizer:
         return fused_slices(numel, longest)
     return slices(numel, longest, torch.get_num_threads())

@@ -61,6 +61,8 @@ class OpFacts:
     # Another library's op may still be filling its result when it returns, so that is never paged.
     built_in: bool = False
     elementwise: bool = False
+    # The same elementwise op, with its result in an ``out`` argument.
+    into: private.Op | None = None
     fused_optimizer: bool = False
     overwrites_self: bool = False
     blank: bool = False
@@ -99,6 +101,7 @@ def facts_of(op: private.Op) -> OpFacts:
         built_in=True,
         # A scalar to the power of a tensor is contiguous, whatever the tensor's layout.
         elementwise=fused or (stem in _ELEMENTWISE and not (stem == "pow" and scalar_first)),
+        into=_out_variant(op) if name in _ELEMENTWISE else None,
         fused_optimizer=fused,
         overwrites_self=name in _OVERWRITES,
         blank=name in _BLANK_FACTORIES,
@@ -106,6 +109,21 @@ def facts_of(op: private.Op) -> OpFacts:
         autocast_inside=name in _AUTOCAST_INSIDE,
         needs_version_bump=name.startswith("_foreach_") and not private.bumps_versions_itself(op),
     )
+
+
+def _out_variant(op: private.Op) -> private.Op | None:
+    def signature(overload: private.Op) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in private.schema(overload).arguments]
+
+    packet = op.overloadpacket
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        # A generated variant only copies the result of the functional one.
+        if (
+            signature(overload) == [*signature(op), ("out", "Tensor")]
+            and torch.Tag.generated not in overload.tags
+        ):
+            return overload  # type: ignore[no-any-return]
+    return None
 
 
 def _route(op: private.Op, name: str, has_out: bool) -> Route:
