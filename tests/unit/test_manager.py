@@ -246,7 +246,7 @@ def test_importing_patches_nothing_and_closing_unhooks(tmp_path):
         from torch.nn.modules import module
         from torch.optim.optimizer import _foreach_supported_types
         def hooks():
-            return sum(len(value) for name, value in vars(module).items() if name.startswith("_global_") and value)
+            return sum(len(each) for name, each in vars(module).items() if name[:8] == "_global_" and each)
         def state():
             return hooks(), len(_foreach_supported_types), threading.active_count(), dict(os.environ)
         before = state()

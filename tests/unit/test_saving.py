@@ -21,9 +21,10 @@ LOAD_WITHOUT_TORCHSPILL = """
     model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/pretrained")
     loaded = [by_torch, model.state_dict(), safetensors.torch.load_file(f"{folder}/clones.safetensors")]
     loaded.append(torch.load(f"{folder}/whole.pt", weights_only=False).state_dict())
+    head, embedding = "lm_head.weight", "transformer.wte.weight"
     print(json.dumps({
         "equal": [all(torch.equal(each[name], value) for name, value in expected.items()) for each in loaded],
-        "tied": [each["lm_head.weight"].data_ptr() == each["transformer.wte.weight"].data_ptr() for each in loaded],
+        "tied": [each[head].data_ptr() == each[embedding].data_ptr() for each in loaded],
     }))
 """
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchspill import _torch_private as private
 from torchspill._sizes import KIB, MIB, format_size
 from torchspill.errors import TorchspillError
+from torchspill.memory.exclusion import deliver_signals
 from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, drop_own_attributes
@@ -72,7 +73,8 @@ class Adopter:
             if not parameter.is_meta and not isinstance(parameter, PagedTensor):
                 warnings.warn(
                     f"A parameter that is a {type(parameter).__name__} on {parameter.device} with layout "
-                    f"{parameter.layout}, or is in shared memory, cannot be paged. It stays outside the budget.",
+                    f"{parameter.layout}, or is in shared memory, cannot be paged. "
+                    "It stays outside the budget.",
                     stacklevel=2,
                 )
             return
@@ -117,6 +119,7 @@ class Adopter:
         return True
 
     def _page(self, storage: PagedStorage) -> None:
+        deliver_signals()
         self._pager.tidy()
         self._pager.page_if_unshared(storage)
         self._untrimmed_bytes += storage.nbytes
@@ -125,7 +128,7 @@ class Adopter:
             self._pager.allocator.trim()
 
     def adopt_aliases(self) -> None:
-        """Pages the other tensors on what has been adopted, such as a loaded state dict that is still held."""
+        """Pages the other tensors on what has been adopted, such as a state dict that is still held."""
         unchecked, self._unchecked = self._unchecked, []
         shared = {}
         for storage in unchecked:

@@ -4,7 +4,7 @@ import gc
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from torchspill.memory.policies import Room, policy_named
 from torchspill.memory.report import Stats, collect_stats, format_report
 from torchspill.memory.stateful import Ledger
 from torchspill.memory.stateful.paged import PagedTensor
-from torchspill.memory.stateful.storage import Mode, Span, storage_of
+from torchspill.memory.stateful.storage import Mode, PagedStorage, Pin, Span, storage_of
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tracker import Tracker
 
@@ -107,18 +107,17 @@ class Manager:
         """Holds tensors in memory, within the budget, with real addresses for kernels that take pointers."""
         pager = self._pager
         wrappers = [t for t in _tensors_of(tensors_or_modules) if isinstance(t, PagedTensor)]
-        with pager.exclusive():
-            for storage in map(storage_of, wrappers):
-                if storage.pager is not pager:
-                    raise TorchspillError(
-                        f"The {storage.label} belongs to another manager: use its resident()."
-                    )
-            pager.prepare()
-            # Those that an enclosing resident() holds are its to let go.
-            storages = [s for s in dict.fromkeys(map(storage_of, wrappers)) if s.resident is None]
-            pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
+        for storage in map(storage_of, wrappers):
+            if storage.pager is not pager:
+                raise TorchspillError(f"The {storage.label} belongs to another manager: use its resident().")
+        pin = Pin({})
+        storages: list[PagedStorage] = []
         try:
             with pager.exclusive():
+                pager.prepare()
+                # Those that an enclosing resident() holds are its to let go.
+                storages = [s for s in dict.fromkeys(map(storage_of, wrappers)) if s.resident is None]
+                pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
                 for storage in storages:
                     storage.resident = pin.storages[storage]
                 for wrapper in wrappers:
@@ -141,7 +140,7 @@ class Manager:
         return format_report(self.stats())
 
     def close(self, discard: bool = False) -> None:
-        """Gives ordinary tensors back and frees the rest, or refuses, changing nothing, if they would not fit.
+        """Gives ordinary tensors back and frees the rest. Refuses, changing nothing, if they would not fit.
 
         With ``discard``, the values are dropped instead, and using such a tensor is an error.
         """
@@ -150,13 +149,14 @@ class Manager:
             if pager.closed:
                 return
             gc.collect()  # What is only garbage need not fit, and holds nothing.
-            pager.finish_loans()
+            pager.pins.end_loans(wait=True)
+            pager.tidy()
             storages = list(pager.storages)
             for storage in storages:
                 if storage.resident is not None or any(block.pins for block in storage.blocks):
                     raise TorchspillError(
-                        f"Cannot close while the {storage.label} is held in memory. Leave manager.resident(), "
-                        "and delete the arrays that were made from it there."
+                        f"Cannot close while the {storage.label} is held in memory. "
+                        "Leave manager.resident(), and delete the arrays that were made from it there."
                     )
             if discard:
                 for storage in storages:
@@ -185,7 +185,7 @@ class Manager:
             pager.make_ordinary(storage, pager.copy_out(storage, 0, storage.nbytes))
             pager.mover.host.close()
 
-    def _open(self) -> Any:
+    def _open(self) -> AbstractContextManager[None]:
         if self._pager.closed:
             raise TorchspillError("This manager is closed. Make a new one.")
         return self._pager.exclusive()

@@ -1,17 +1,15 @@
-"""The pager: pins blocks for ops, and takes storages in and gives them back.
+"""The pager: takes storages in, lends their bytes to ops, and gives them back.
 
 It implements the protocol in stateful/storage.py, whose note says where a storage's values can be.
 """
 
 import ctypes
 import dataclasses
-import gc
 import os
-import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -20,15 +18,16 @@ from torch import UntypedStorage
 from torchspill import _libc
 from torchspill import _torch_private as private
 from torchspill._libc import PAGE
-from torchspill._sizes import MIB, format_size
-from torchspill.errors import BudgetError, TorchspillError
+from torchspill._sizes import MIB
+from torchspill.errors import TorchspillError
 from torchspill.memory.allocator import Allocator
+from torchspill.memory.exclusion import Exclusion
 from torchspill.memory.forecast import Forecast
-from torchspill.memory.loans import Loans
 from torchspill.memory.mover import Mover
+from torchspill.memory.pins import Pins
 from torchspill.memory.policies import PlacementPolicy, Room
 from torchspill.memory.shared import SharedStorages
-from torchspill.memory.stateful import Ledger, TensorState
+from torchspill.memory.stateful import Ledger
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import (
     ALIGNMENT,
@@ -64,7 +63,6 @@ class Pager:
         limit = policy.kept_bytes(room)
         self.block_bytes = block_bytes_for(limit)
         self.closed = False
-        self.pinned_bytes = 0
         self.ledger = Ledger()
         self.forecast = Forecast()
         self.mover = Mover(HostTier(self.block_bytes), disk, self.forecast, limit, eviction)
@@ -73,10 +71,10 @@ class Pager:
         self.shared = SharedStorages()
         self._room = room
         self._policy = policy
-        self._loans = Loans()
+        self.pins = Pins(self.mover, self.forecast)
         self._dead: deque[tuple[Backing, list[Block]]] = deque()
         self._adoption_failed = False
-        self._lock = threading.RLock()
+        self._lock = Exclusion()
         self._pid = os.getpid()
 
     @property
@@ -100,15 +98,12 @@ class Pager:
 
     def tidy(self) -> None:
         """Frees what has died, and ends the loans that are over. It cannot fail."""
-        if self._loans:
-            for pin in self._loans.ended():
-                # A borrower may have written to anything that it held.
-                self._release(Pin(dict.fromkeys(pin.blocks, Mode.WRITE)), succeeded=True)
+        self.pins.end_loans()
         while self._dead:
             backing, blocks = self._dead.popleft()
             self.mover.free(backing, blocks)
             # Scheduling deaths keeps what is about to die from being written out first.
-            self._observe("free", dict.fromkeys(blocks, Mode.FREE))
+            self.pins.observe("free", dict.fromkeys(blocks, Mode.FREE))
 
     def prepare(self) -> None:
         if self.closed:
@@ -158,7 +153,7 @@ class Pager:
                 covered = (first, last) == block.byte_range
                 wanted = Mode.WRITE if mode is Mode.OVERWRITE and not covered else mode
                 pin.blocks[block] = wanted if pin.blocks.get(block, wanted) is wanted else Mode.WRITE
-        self._acquire(op, pin)
+        self.pins.acquire(op, pin)
         for storage, stop in reach.items():
             # It ends with the span, so a kernel that would resize its output past that raises.
             pin.storages[storage] = storage.real_storage(
@@ -167,9 +162,7 @@ class Pager:
         return pin
 
     def unpin(self, pin: Pin, succeeded: bool) -> None:
-        # After a failure, what still refers to the memory is the traceback.
-        if not (succeeded and self._loans.take_if_borrowed(pin)):
-            self._release(pin, succeeded)
+        self.pins.let_go(pin, succeeded)
 
     def _parts(
         self, backing: Backing, blocks: list[Block], start: int, stop: int
@@ -188,76 +181,6 @@ class Pager:
                 f"The {storage.label} was dropped by manager.close(discard=True). "
                 "Use manager.close() to keep the values."
             )
-
-    def _acquire(self, op: str, pin: Pin) -> None:
-        if not pin.blocks:
-            return
-        self._check_fits(op, pin)
-        mover, held = self.mover, Pin({})
-        try:
-            for block in pin.blocks:
-                self.pinned_bytes += 0 if block.pins else block.size
-                block.pins += 1
-                held.blocks[block] = Mode.READ
-                block.backing.exposed = False
-                mover.keep(block)
-                if block.tier == mover.host.name:
-                    block.trans_state(TensorState.COMPUTE)
-            self._observe(op, pin.blocks)
-            for block, mode in pin.blocks.items():
-                if block.tier != mover.host.name:
-                    if mode is Mode.OVERWRITE:
-                        held.unread.append(block)
-                    mover.fetch(block, read=mode is not Mode.OVERWRITE)
-            mover.prefetch()
-            for block, mode in pin.blocks.items():
-                # An op may read a block while it is being written back, but not change it.
-                if block.transfer is not None and not (block.transfer.is_write and mode is Mode.READ):
-                    mover.settle(block)
-        except BaseException:
-            self._release(held, succeeded=False)
-            raise
-        pin.unread = held.unread
-
-    def _observe(self, op: str, blocks: dict[Block, Mode]) -> None:
-        was_following = self.forecast.following
-        jumped = self.forecast.observe(op, blocks)
-        if self.forecast.following != was_following:
-            self.mover.reorder()
-        elif jumped:
-            self.mover.rekey(jumped)
-
-    def _release(self, pin: Pin, succeeded: bool) -> None:
-        mover = self.mover
-        for block, mode in pin.blocks.items():
-            block.pins -= 1
-            self.pinned_bytes -= 0 if block.pins else block.size
-            if block.tier != mover.host.name:
-                if not block.is_null():
-                    block.trans_state(TensorState.HOLD)
-            elif not succeeded and block in pin.unread:
-                mover.release(block)
-            else:
-                block.dirty |= mode is not Mode.READ
-                if not block.pins:
-                    block.trans_state(TensorState.HOLD)
-                    mover.mark_used(block)
-                    if block.dirty and self.forecast.should_write_back(block):
-                        mover.write_back_early(block)
-
-    def _check_fits(self, op: str, pin: Pin) -> None:
-        def needed() -> int:
-            return self.pinned_bytes + sum(block.size for block in pin.blocks if not block.pins)
-
-        if needed() > self.mover.limit and self._loans:
-            self.tidy()
-            while needed() > self.mover.limit and self._loans.wait_for_oldest_collective():
-                self.tidy()
-            if needed() > self.mover.limit:
-                gc.collect()  # A borrower may be garbage in a cycle.
-                self.tidy()
-        if needed() > self.mover.limit:
-            raise _too_small(op, pin, needed(), self.mover.limit)
 
     # --- Taking storages in ---
 
@@ -316,34 +239,24 @@ class Pager:
         self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
 
     def _fill(self, backing: Backing, blocks: list[Block], source: UntypedStorage) -> None:
-        if blocks[0].size > self.mover.limit - self.pinned_bytes:
+        if blocks[0].size > self.mover.limit - self.pins.nbytes:
             self.mover.store_directly(backing, blocks, _libc.buffer_at(source.data_ptr(), backing.nbytes))
             return
         for block in blocks:
             first, last = block.byte_range
-            with self._holding("adopt", block, Mode.OVERWRITE):
+            with self.pins.holding("adopt", block, Mode.OVERWRITE):
                 copy_bytes(backing.address + first, source.data_ptr() + first, last - first)
-
-    @contextmanager
-    def _holding(self, op: str, block: Block, mode: Mode) -> Iterator[None]:
-        pin, succeeded = Pin({block: mode}), False
-        self._acquire(op, pin)
-        try:
-            yield
-            succeeded = True
-        finally:
-            self._release(pin, succeeded)
 
     # --- Giving values out ---
 
     def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         """Like ``copy_out``, but block by block through memory, so that the schedule can prefetch it."""
-        if storage.outside() is not None or self.block_bytes > self.mover.limit - self.pinned_bytes:
+        if storage.outside() is not None or self.block_bytes > self.mover.limit - self.pins.nbytes:
             return self.copy_out(storage, start, stop)
         self._check_alive(storage)
         copy = empty_storage(stop - start, storage.backing.lead + start)
         for block, first, last in self._parts(storage.backing, storage.blocks, start, stop):
-            with self._holding("read", block, Mode.READ):
+            with self.pins.holding("read", block, Mode.READ):
                 copy_bytes(copy.data_ptr() + first - start, storage.backing.address + first, last - first)
         return copy
 
@@ -365,7 +278,7 @@ class Pager:
         self.tidy()
         if on_disk and not self._adoption_failed:
             self.page_if_unshared(storage)
-        for real in (storage.resident, storage.outside(), self._loans.lent(storage)):
+        for real in (storage.resident, storage.outside(), self.pins.loans.lent(storage)):
             if real is not None:
                 return real
         if any(block.pins for block in storage.blocks):
@@ -415,11 +328,6 @@ class Pager:
 
     # --- Closing ---
 
-    def finish_loans(self) -> None:
-        while self._loans.wait_for_oldest_collective():
-            pass
-        self.tidy()
-
     def discard(self, storage: PagedStorage) -> None:
         self.mover.free(storage.backing, storage.blocks)
         storage.backing.alive = False
@@ -442,20 +350,3 @@ def copy_bytes(target: int, source: int, nbytes: int) -> None:
     layout = Layout(torch.uint8, (nbytes,), (1,), 0)
     with private.without_dispatch():
         layout.over(private.storage_at(target, nbytes)).copy_(layout.over(private.storage_at(source, nbytes)))
-
-
-def _too_small(op: str, pin: Pin, needed: int, limit: int) -> BudgetError:
-    sizes: dict[Backing, int] = {}
-    for block in pin.blocks:
-        sizes[block.backing] = sizes.get(block.backing, 0) + block.size
-    largest = sorted(sizes.items(), key=lambda entry: -entry[1])
-    operands = ", ".join(f"the {backing.label} ({format_size(size)})" for backing, size in largest[:3])
-    if len(largest) > 3:
-        operands += f" and {len(largest) - 3} more"
-    held = needed - sum(sizes.values())
-    beside = f", beside {format_size(held)} held by manager.resident() or an alias" if held > 0 else ""
-    return BudgetError(
-        f"The budget of {format_size(limit)} is too small: {op} needs {operands} in memory at once{beside}. "
-        f"The least budget that would do is {format_size(needed)} ({needed} bytes).",
-        needed,
-    )

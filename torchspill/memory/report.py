@@ -47,7 +47,7 @@ def collect_stats(pager: Pager) -> Stats:
         peak_bytes={tier.name: tier.peak_bytes for tier in (mover.host, mover.disk)},
         used_bytes={tier.name: tier.used_bytes for tier in (mover.host, mover.disk)},
         managed_bytes=managed,
-        pinned_bytes=pager.pinned_bytes,
+        pinned_bytes=pager.pins.nbytes,
         shared_bytes=0 if pager.closed else sum(storage.nbytes for storage in pager.shared),
         overhead_bytes=pager.allocator.peak_unmanaged,
         bytes_read=mover.transfers.bytes_read,

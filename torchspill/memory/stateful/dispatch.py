@@ -99,8 +99,8 @@ class Dispatcher:
         old = storage_of(target)
         if not (self._is_paged(source) or private.is_ordinary(source)):
             raise TorchspillError(
-                f"The paged {old.label} cannot be rebound to a {type(source).__name__} on {source.device} with "
-                f"layout {source.layout}: only dense CPU tensors are paged. Call manager.close() first."
+                f"The paged {old.label} cannot be rebound to a {type(source).__name__} on {source.device} "
+                f"with layout {source.layout}: only dense CPU tensors are paged. Call manager.close() first."
             )
         real = private.own_storage(source)
         storage: PagedStorage | None = getattr(real, "paged", None)

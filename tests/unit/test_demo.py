@@ -1,0 +1,53 @@
+"""examples/finetune.py, on a tiny model."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from support import ROOT, assert_same_bits
+from support.models import Language
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(["some words"], vocab_size=260)
+    tokenizer.save_pretrained(folder)
+    Language("llama", vocab_size=len(tokenizer), tie_word_embeddings=True).net.save_pretrained(folder)
+    return folder
+
+
+def start(tiny_model, *options):
+    command = [sys.executable, ROOT / "examples" / "finetune.py", "--model", tiny_model, *options]
+    command += ["--steps", "4", "--tokens", "64", "--lr", "0.003"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_the_loss_falls_and_equals_the_plain_runs(tiny_model, tmp_path):
+    runs = [
+        start(tiny_model, "--budget", "256KiB", "--output", tmp_path / "paged"),
+        start(tiny_model, "--plain", "--output", tmp_path / "plain"),
+    ]
+    (paged, errors), (plain, _) = (run.communicate() for run in runs)
+    assert [run.returncode for run in runs] == [0, 0], errors
+    losses = [re.findall(r"loss (\S+)|(\S+) before, (\S+) after", output) for output in (paged, plain)]
+    assert losses[0] == losses[1] and len(losses[0]) == 5
+    _, before, after = losses[0][-1]
+    assert float(after) < float(before)
+    assert "Peak RSS" in paged and re.search(r"read [\d.]+ MiB", paged)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert_same_bits(load(tmp_path / "paged").state_dict(), load(tmp_path / "plain").state_dict())
+
+
+def test_bad_input_is_one_line(tiny_model, tmp_path):
+    (tmp_path / "latin.txt").write_bytes("caf\xe9 ".encode("latin-1") * 100)
+    runs = {
+        "is not UTF-8": start(tiny_model, "--text", tmp_path / "latin.txt", "--output", tmp_path),
+        "Cannot read the budget": start(tiny_model, "--budget", "lots", "--output", tmp_path),
+    }
+    for message, run in runs.items():
+        _, errors = run.communicate()
+        assert run.returncode == 1 and message in errors and "Traceback" not in errors

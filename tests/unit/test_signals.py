@@ -1,0 +1,62 @@
+"""A signal may come at any moment."""
+
+import random
+import signal
+
+import pytest
+import torch
+
+import torchspill
+
+from support import assert_same_bits, paged
+from support.models import MLP
+from support.training import train
+
+
+@pytest.fixture
+def on_alarm():
+    before = signal.getsignal(signal.SIGALRM)
+    yield lambda handler: signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, before)
+
+
+# Python drops an exception that a handler raises inside a finalizer, so the timer repeats.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_training_goes_on_after_interrupts(on_alarm):
+    def interrupt(*_):
+        if armed:
+            raise KeyboardInterrupt
+
+    plain, model, moments = MLP(), MLP(), random.Random(0)
+    model.load_state_dict(plain.state_dict())
+    manager = torchspill.manage(model, budget="256KiB")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
+    train(model, [optimizer], steps=1)
+    on_alarm(interrupt)
+    for _ in range(60):
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.001, 0.15), 0.5)
+            train(model, [optimizer], steps=10_000)
+        except KeyboardInterrupt:
+            armed = False
+        torch.set_grad_enabled(True)
+        assert manager.stats().pinned_bytes == 0
+    model.zero_grad()
+    results = []
+    for each in (model, plain):
+        torch.manual_seed(1)
+        results.append([train(each), each.state_dict()])
+    assert_same_bits(*results)
+    assert manager.stats().peak_bytes["cpu"] <= 256 << 10 and signal.getsignal(signal.SIGALRM) is interrupt
+    manager.close()
+
+
+def test_a_handler_runs_between_ops(on_alarm, manager):
+    tensor, seen = paged(manager, torch.zeros(300_000)), []
+    on_alarm(lambda *_: seen.append(set(tensor.tolist())))
+    while len(seen) < 5:
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        tensor += 1
+    assert all(len(values) == 1 for values in seen)

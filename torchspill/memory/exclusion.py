@@ -1,0 +1,92 @@
+"""The pager's lock, which keeps out signal handlers as well as other threads.
+
+Python runs a handler between any two bytecodes. Ctrl-C in the middle of a move would leave a block half
+moved, and a handler that saves the model on SIGTERM would find it so.
+"""
+
+import _signal  # type: ignore[import-not-found]  # signal's own wrappers would cost more than the op.
+import inspect
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_SIGNALS = tuple(
+    int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "USR1", "USR2", "HUP", "ALRM")
+)
+
+
+class _HeldSignals:
+    """Stands in for the program's Python handlers while the main thread holds a lock."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
+        # Not their frames, whose tensors would keep blocks pinned.
+        self._pending: list[int] = []
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # A second Ctrl-C is not held, so that a hung disk cannot make the program deaf.
+        insists = number == signal.SIGINT and number in self._pending
+        if self._depth and not insists:
+            self._pending.append(number)
+        else:
+            self._pending = [held for held in self._pending if held != number]
+            self._handlers[number](number, frame)
+
+    def hold(self) -> None:
+        if not self._depth:
+            for number in _SIGNALS:
+                handler = _signal.getsignal(number)
+                if callable(handler) and handler is not self:
+                    self._handlers[number] = handler
+                    _signal.signal(number, self)
+        self._depth += 1
+
+    def release(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) is self:
+                    _signal.signal(number, handler)
+            self.deliver()
+
+    def deliver(self) -> None:
+        while self._pending:
+            number = self._pending.pop(0)
+            self._handlers[number](number, inspect.currentframe())
+
+
+_held = _HeldSignals()
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def deliver_signals() -> None:
+    """For long work under the lock, at a point where everything is in order."""
+    if _on_main_thread():
+        _held.deliver()
+
+
+class Exclusion:
+    """Re-entrant."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if _on_main_thread():
+            _held.hold()
+        try:
+            self._lock.acquire()
+        except BaseException:
+            _held.release()  # Only a signal interrupts the wait, so this is the main thread.
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        if _on_main_thread():
+            _held.release()
