@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ PROT_NONE = 0
 MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000
 MADV_WIPEONFORK = 18
+MADV_KEEPONFORK = 19
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -38,6 +39,16 @@ def map_memory(nbytes: int, protection: int, flags: int, at: int = 0, fd: int = 
 def advise(address: int, nbytes: int, advice: int) -> None:
     """A kernel that does not know the advice ignores it."""
     library().madvise(address, nbytes, advice)
+
+
+def mapping_at(address: int) -> tuple[bool, bool]:
+    """Whether the memory at an address is (shared with a file or a process, read from a file)."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            span, permissions, _, _, inode = line.split(maxsplit=5)[:5]
+            if address < int(span.partition(b"-")[2], 16):
+                return permissions.endswith(b"s"), inode != b"0"
+    return False, False
 
 
 def buffer_at(address: int, nbytes: int) -> memoryview:

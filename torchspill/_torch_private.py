@@ -60,6 +60,22 @@ def storage_has_tensors(storage: UntypedStorage) -> bool:
     return _C._storage_Use_Count(storage._cdata) > 1  # type: ignore[no-any-return]
 
 
+def borrows_its_memory(storage: UntypedStorage) -> bool:
+    """Whether the memory belongs to something that torch cannot see, such as an array or a file."""
+    if storage.is_shared():
+        return True
+    if storage.resizable() or not storage.nbytes() or hasattr(storage, "owner"):
+        return False
+    # torch.load's storages cannot be resized either. But only torch's own memory can be copied on write.
+    tensor = torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage)
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return True
+    tensor.data_ptr()  # Takes the memory back from the clone, which has gone, with no copy.
+    return False
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is only a layout over CPU memory: not sparse, nested, lazy, or a wrapper."""
     return (
@@ -73,6 +89,11 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_marked_parameter(tensor: Tensor) -> bool:
     return bool(tensor.__dict__.get("_is_param", False))
+
+
+def called_by_parameter_constructor() -> bool:
+    """Of the calling function. ``Parameter(t)`` insists that ``t.detach()`` has the class of ``t``."""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
 def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
@@ -161,6 +182,15 @@ def with_callers_autocast() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def as_the_caller() -> Iterator[None]:
+    """Restores all that ``__torch_dispatch__`` switched off, autograd included, if this is inside one."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):
+            stack.enter_context(_C._RestorePythonTLSSnapshot())
+        yield
+
+
 def schema(op: Op) -> Any:
     return op._schema
 
@@ -179,7 +209,10 @@ def is_composite(op: Op) -> bool:
 
 def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs the C++ sequence. ``op.decompose`` prefers a Python one, whose bits may differ."""
-    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+    # Its views keep requires_grad, by which matmul chooses how to multiply, and autocast sees its parts.
+    autocast = contextlib.nullcontext() if _has_kernel(op, "AutocastCPU") else with_callers_autocast()
+    with as_in_a_kernel(), autocast, _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def bumps_versions_itself(op: Op) -> bool:

@@ -139,6 +139,14 @@ def test_a_full_disk_loses_nothing(full_disk, tmp_path):
     assert all(map(is_paged, model.parameters())) and manager.stats().peak_bytes["cpu"] <= 128 * KIB
 
 
+def test_an_error_says_that_an_update_is_half_done(manager):
+    tensor = paged(manager, torch.ones(300_000))
+    evict_all(manager)
+    full = OSError(errno.ENOSPC, "No space left")
+    with failing("pwritev", full), pytest.raises(SpillError, match="add_ had already changed part of the"):
+        tensor.add_(1)
+
+
 def test_a_full_disk_in_manage_loses_nothing():
     plain, manager = MLP(depth=12), Manager("128KiB")
     model = copy.deepcopy(plain)

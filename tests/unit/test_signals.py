@@ -1,5 +1,6 @@
 """A signal may come at any moment."""
 
+import faulthandler
 import random
 import signal
 
@@ -60,3 +61,21 @@ def test_a_handler_runs_between_ops(on_alarm, manager):
         signal.setitimer(signal.ITIMER_REAL, 0.005)
         tensor += 1
     assert all(len(values) == 1 for values in seen)
+
+
+def test_a_handler_that_waited_has_autograd(on_alarm, manager, monkeypatch):
+    tensor, seen = paged(manager, torch.zeros(3000)), []
+    on_alarm(lambda *_: seen.append(torch.ones(1, requires_grad=True).mul(2).requires_grad))
+    monkeypatch.setattr(manager._pager, "prepare", lambda: signal.raise_signal(signal.SIGALRM))
+    tensor += 1
+    assert seen and all(seen)
+
+
+def test_faulthandler_keeps_its_signal(on_alarm, manager, tmp_path):
+    on_alarm(lambda *_: None)
+    with open(tmp_path / "dump", "w") as file:
+        faulthandler.register(signal.SIGALRM, file, chain=True)
+        paged(manager, torch.zeros(3000)).add_(1)
+        signal.raise_signal(signal.SIGALRM)
+        faulthandler.unregister(signal.SIGALRM)
+    assert "most recent call first" in (tmp_path / "dump").read_text()

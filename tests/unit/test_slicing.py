@@ -95,3 +95,11 @@ def test_overlapping_operands_are_still_refused(manager):
     tensor = paged(manager, torch.randn(20_000))
     with pytest.raises(RuntimeError, match="single memory location"):
         tensor[1:].add_(tensor[:-1])
+
+
+@pytest.mark.parametrize("numel", [8193, 32769])
+def test_no_slice_is_taken_for_a_scalar(numel, manager):
+    for _ in range(10):
+        a, b = torch.randn(numel).mul(100).bfloat16(), torch.randint(257, 5000, (numel,), dtype=torch.int32)
+        assert_same_bits(paged(manager, a) * paged(manager, b), a * b)
+    assert all(stop - start > 1 for start, stop in slices(numel, 256, 2))

@@ -422,3 +422,61 @@ def test_a_failed_overwrite_loses_nothing(manager):
     with pytest.raises(RuntimeError, match="overflow"):
         wrapper.fill_(1e9)
     assert wrapper.tolist() == list(range(2000))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_composite_ops_under_inference_mode(autocast, manager):
+    layer, x = nn.Linear(96, 96), torch.randn(3, 5, 96).transpose(0, 1)
+
+    def run():
+        with torch.inference_mode(), torch.autocast("cpu", enabled=autocast):
+            return layer(x), torch.einsum("abk,nk->abn", x, layer.weight), torch.inner(x, layer.weight)
+
+    expected = run()
+    manager.manage(layer)
+    evict_all(manager)
+    assert_same_bits(run(), expected)
+
+
+def test_a_parameter_made_from_a_paged_one():
+    def normalize(model):
+        nn.utils.parametrizations.weight_norm(model[0])
+        model[2].weight = nn.Parameter(model[2].weight)
+        return train(model)
+
+    model, _ = assert_matches(MLP, normalize)
+    assert all(map(is_paged, model.parameters()))
+    assert not any(isinstance(value, nn.Parameter) for value in model.state_dict().values())
+
+
+def test_a_learnt_query_is_an_activation_and_need_not_fit():
+    class Queries(MLP):
+        def forward(self, x):
+            query = self[0].bias
+            return super().forward(query.repeat(1024, 1) + query.new_ones(1024, 96)) + x.sum()
+
+    assert_matches(Queries)
+
+
+def test_an_input_that_is_rebound_before_backward():
+    def program(model):
+        x = torch.randn(32, 96)
+        loss = model(x).sum()
+        x.data = torch.randn(32, 96)
+        loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_matches(MLP, program)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_an_out_argument_that_grows(manager):
+    def program(tensor):
+        torch.add(tensor[-6000:], 1, out=tensor[:0])
+        grown = torch.mul(tensor, 2, out=torch.zeros_like(tensor[:2000]))
+        evict_all(manager)
+        return tensor, grown, torch.mul(tensor, 3, out=tensor[:10].new_zeros(10)[:0])
+
+    values = torch.randn(16384)
+    assert_same_bits(results := program(paged(manager, values)), program(values))
+    assert is_paged(results[1])

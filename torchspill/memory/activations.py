@@ -22,6 +22,8 @@ class _Saved(NamedTuple):
     version: int
     layout: Layout | None = None
     storage: PagedStorage | None = None
+    # While a leaf lives it is used itself, as autograd would see ``leaf.data = other``.
+    leaf: weakref.ref[Tensor] | None = None
 
 
 class Activations:
@@ -53,7 +55,8 @@ class Activations:
             storage = pager.adopt(tensor.untyped_storage(), _LABEL)
         witness = tensor.detach()
         private.set_data(witness, torch.empty(0, device=private.CPU))
-        return _Saved(witness, version, Layout.of(tensor), storage)
+        leaf = weakref.ref(tensor) if tensor.is_leaf else None
+        return _Saved(witness, version, Layout.of(tensor), storage, leaf)
 
 
 def _is_worth_paging(tensor: Tensor) -> bool:
@@ -62,13 +65,15 @@ def _is_worth_paging(tensor: Tensor) -> bool:
         and private.is_ordinary(tensor)
         and tensor.untyped_storage().nbytes() >= SMALLEST_PAGED_BYTES
         and not isinstance(tensor._base, nn.Parameter)
+        # A batch may be a small view of a data set that is an array or a mapped file.
+        and (tensor.untyped_storage().resizable() or 2 * tensor.nbytes >= tensor.untyped_storage().nbytes())
     )
 
 
 @private.never_compiled
 def _unpack(saved: _Saved) -> Tensor:
     """Gives an ordinary tensor, since some backward formulas take other paths for a subclass."""
-    tensor, version, layout, storage = saved
+    tensor, version, layout, storage, leaf = saved
     # Hooks switch off autograd's own check.
     if private.version(tensor) != version:
         raise RuntimeError(
@@ -79,6 +84,8 @@ def _unpack(saved: _Saved) -> Tensor:
         )
     if layout is None or storage is None:
         return tensor
+    if leaf is not None and (alive := leaf()) is not None:
+        return alive
     pager = storage.pager
     assert isinstance(pager, Pager)
     with pager.exclusive():

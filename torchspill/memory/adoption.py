@@ -38,6 +38,7 @@ class Adopter:
 
     def check_model(self, model: nn.Module) -> None:
         """Refuses what cannot be managed, before anything is changed."""
+        refuse_scripted(model)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if isinstance(tensor, PagedTensor):
                 owner = storage_of(tensor).pager
@@ -157,6 +158,15 @@ class Adopter:
             )
 
 
+def refuse_scripted(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+            raise TorchspillError(
+                f"The module {name or module.original_name!r} is TorchScript, which keeps its parameters "
+                "where they cannot be paged. Manage the module that it was made from."
+            )
+
+
 def _is_in_a_graph(parameter: Tensor) -> bool:
     return not isinstance(parameter, PagedTensor) and private.other_holders(parameter) > 0
 
@@ -179,8 +189,7 @@ def _swap_in(tensor: Tensor, storage: PagedStorage) -> None:
 def _swap(tensor: Tensor, replacement: Tensor) -> None:
     """Keeps the object, so that ties, optimizers and weak references all follow."""
     in_older_graphs = tensor.requires_grad and private.other_holders(tensor) > 0
-    if in_older_graphs:
-        _refuse_older_graphs(tensor)
+    only_accumulates = in_older_graphs and _refuse_older_graphs(tensor) == 1
     if tensor.grad_dtype != tensor.dtype:  # Once set, it no longer follows model.to(dtype).
         replacement.grad_dtype = tensor.grad_dtype
     replacement.grad = tensor.grad
@@ -188,23 +197,26 @@ def _swap(tensor: Tensor, replacement: Tensor) -> None:
     replacement.grad = None
     # The last step's loss keeps the old contents alive through their gradient accumulator, and must not
     # keep their bytes. Any further holder may still need them.
-    if (
-        in_older_graphs
-        and private.other_holders(replacement) == 1
-        and not isinstance(replacement, PagedTensor)
-    ):
+    if only_accumulates and not isinstance(replacement, PagedTensor):
         private.set_data(replacement, replacement.new_empty(()).expand(replacement.shape))
+    elif in_older_graphs:
+        replacement.register_hook(_refuse)  # A trace holds the old contents, and makes new graphs of them.
 
 
-def _refuse_older_graphs(tensor: Tensor) -> None:
-    def refuse(_: object) -> None:
-        raise TorchspillError(
-            "This backward pass belongs to a graph, or a DistributedDataParallel, made before its parameters "
-            "were managed or given back, so its gradients would be lost. Build it after manage() or close()."
-        )
-
+def _refuse_older_graphs(tensor: Tensor) -> int:
+    """Returns how many holders the tensor has, its gradient accumulator among them."""
     with torch.enable_grad():
-        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(refuse)
+        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
+    accumulator.register_prehook(_refuse)
+    return private.other_holders(tensor)
+
+
+def _refuse(_: object) -> None:
+    raise TorchspillError(
+        "This backward pass belongs to a graph, a trace or a DistributedDataParallel made before its "
+        "parameters were managed or given back, so its gradients would be lost. "
+        "Build it after manage() or close()."
+    )
 
 
 def _live_tensors(cls: type[Tensor]) -> Iterator[Tensor]:

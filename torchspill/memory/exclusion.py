@@ -5,6 +5,7 @@ moved, and a handler that saves the model on SIGTERM would find it so.
 """
 
 import _signal  # type: ignore[import-not-found]  # signal's own wrappers would cost more than the op.
+import ctypes
 import inspect
 import signal
 import threading
@@ -12,9 +13,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torchspill import _libc
+from torchspill import _torch_private as private
+
 _SIGNALS = tuple(
     int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "USR1", "USR2", "HUP", "ALRM")
 )
+_SignalAction = ctypes.c_uint64 * 32  # Room for any platform's struct sigaction.
 
 
 class _HeldSignals:
@@ -41,7 +46,7 @@ class _HeldSignals:
                 handler = _signal.getsignal(number)
                 if callable(handler) and handler is not self:
                     self._handlers[number] = handler
-                    _signal.signal(number, self)
+                    _replace_handler(number, self)
         self._depth += 1
 
     def release(self) -> None:
@@ -49,13 +54,22 @@ class _HeldSignals:
         if not self._depth:
             for number, handler in self._handlers.items():
                 if _signal.getsignal(number) is self:
-                    _signal.signal(number, handler)
+                    _replace_handler(number, handler)
             self.deliver()
 
     def deliver(self) -> None:
         while self._pending:
             number = self._pending.pop(0)
-            self._handlers[number](number, inspect.currentframe())
+            with private.as_the_caller():
+                self._handlers[number](number, inspect.currentframe())
+
+
+def _replace_handler(number: int, handler: Callable[..., Any]) -> None:
+    """Only Python's own. What C code has set for the signal, as faulthandler does, stays."""
+    action = _SignalAction()
+    _libc.library().sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _libc.library().sigaction(number, action, None)
 
 
 _held = _HeldSignals()

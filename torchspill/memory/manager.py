@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from torchspill.memory.adoption import give_back
 from torchspill.memory.allocator import Allocator
 from torchspill.memory.budget import Budget, available_host_bytes, parse_budget
 from torchspill.memory.pager import Pager
+from torchspill.memory.pins import show_to_forks
 from torchspill.memory.policies import Room, policy_named
 from torchspill.memory.report import Stats, collect_stats, format_report
 from torchspill.memory.stateful import Ledger
@@ -61,6 +62,9 @@ class Manager:
             raise OptionError(f'eviction must be "heap" or "queue", not {eviction!r}.')
         if not isinstance(spill_dir, str | os.PathLike | None):
             raise OptionError(f"spill_dir must be the path of a folder, not {spill_dir!r}.")
+        for name, value in (("activations", activations), ("tune_allocator", tune_allocator)):
+            if value not in (True, False):
+                raise OptionError(f"{name} must be True or False, not {value!r}.")
         _check_device(device, placement)
         if budgets["cuda"] is not None:
             warnings.warn('budget["cuda"] has no effect: compute runs on the CPU.', stacklevel=2)
@@ -118,6 +122,7 @@ class Manager:
                 # Those that an enclosing resident() holds are its to let go.
                 storages = [s for s in dict.fromkeys(map(storage_of, wrappers)) if s.resident is None]
                 pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
+                show_to_forks(pin)
                 for storage in storages:
                     storage.resident = pin.storages[storage]
                 for wrapper in wrappers:
@@ -167,6 +172,9 @@ class Manager:
             pager.close()
         self._tracker.stop_saving()
         hooks.remove(self._tracker)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Manager cannot be pickled or copied. Keep it out of the attributes of a model.")
 
     def _make_ordinary(self) -> None:
         pager = self._pager

@@ -5,11 +5,13 @@ It implements the protocol in stateful/storage.py, whose note says where a stora
 
 import ctypes
 import dataclasses
+import gc
 import os
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ from torchspill.memory.stateful.storage import (
     ALIGNMENT,
     Backing,
     Block,
+    Kind,
     Label,
     Mode,
     PagedStorage,
@@ -47,6 +50,11 @@ from torchspill.memory.tiers.window import Window
 _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
 _BLOCKS_IN_A_BUDGET = 16
+_BORROWED = (
+    "A tensor that borrows its memory, as torch.from_numpy's do, is being paged. It and the array will no "
+    "longer see each other's writes. To keep them linked, take the array from the tensor: tensor.numpy(). "
+    "To silence this, clone() the tensor first."
+)
 
 
 def block_bytes_for(limit: int) -> int:
@@ -63,6 +71,7 @@ class Pager:
         limit = policy.kept_bytes(room)
         self.block_bytes = block_bytes_for(limit)
         self.closed = False
+        self.in_forward = False
         self.ledger = Ledger()
         self.forecast = Forecast()
         self.mover = Mover(HostTier(self.block_bytes), disk, self.forecast, limit, eviction)
@@ -74,6 +83,7 @@ class Pager:
         self.pins = Pins(self.mover, self.forecast)
         self._dead: deque[tuple[Backing, list[Block]]] = deque()
         self._adoption_failed = False
+        self._shown: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._lock = Exclusion()
         self._pid = os.getpid()
 
@@ -129,6 +139,9 @@ class Pager:
             self.page_if_unshared(storage)
 
     def begin_pass(self, kind: Hashable, trains: bool) -> None:
+        if self._shown:
+            gc.collect()  # torch.save leaves its storages in a cycle, and they keep the values on disk.
+            self._shown.clear()
         self.tidy()
         self.forecast.begin_pass(kind, trains, self.mover.limit)
         self.mover.reorder()
@@ -198,6 +211,10 @@ class Pager:
         if adopted is None:
             adopted = self._register(PagedStorage(self, Backing(label, storage.nbytes()), storage))
             self.shared.add(adopted)
+            if label.kind not in (Kind.ACTIVATION, Kind.TEMPORARY) and private.borrows_its_memory(storage):
+                adopted.stays_shared, from_a_file = _libc.mapping_at(storage.data_ptr())
+                if not (adopted.stays_shared or from_a_file):
+                    warnings.warn(_BORROWED, stacklevel=1)
         return adopted
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:
@@ -217,9 +234,9 @@ class Pager:
 
     def page_if_unshared(self, storage: PagedStorage) -> None:
         ordinary = storage.ordinary
-        if ordinary is None or self.closed or storage.resident is not None:
+        if ordinary is None or self.closed or storage.resident is not None or storage.stays_shared:
             return
-        if storage.repointed:
+        if storage.repointed is not None:
             storage.recall()
         if private.storage_has_tensors(ordinary) or not 0 < storage.nbytes == ordinary.nbytes():
             return
@@ -277,7 +294,8 @@ class Pager:
         self._check_alive(storage)
         self.tidy()
         if on_disk and not self._adoption_failed:
-            self.page_if_unshared(storage)
+            with suppress(TorchspillError):  # On a full disk, the ordinary storage serves.
+                self.page_if_unshared(storage)
         for real in (storage.resident, storage.outside(), self.pins.loans.lent(storage)):
             if real is not None:
                 return real
@@ -291,7 +309,7 @@ class Pager:
             try:
                 return self._show_on_disk(storage)
             except TorchspillError:
-                pass  # A full disk must not stop the user from saving to another one.
+                self._adoption_failed = True  # A full disk must not stop the user from saving to another one.
         self.make_ordinary(storage, self.copy_out(storage, 0, storage.nbytes))
         assert storage.ordinary is not None
         return storage.ordinary
@@ -324,6 +342,7 @@ class Pager:
         if real is None or real.data_ptr() != address:
             real = storage.real_storage(address, storage.nbytes, storage.window)
             storage.window_storage = weakref.ref(real)
+        self._shown.add(real)
         return real
 
     # --- Closing ---

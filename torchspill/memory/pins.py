@@ -47,6 +47,9 @@ class Pins:
                 # An op may read a block while it is being written back, but not change it.
                 if block.transfer is not None and not (block.transfer.is_write and mode is Mode.READ):
                     mover.settle(block)
+                if block.tier != mover.host.name:  # Its read failed while room was being made for another.
+                    mover.fetch(block, read=True)
+                    mover.settle(block)
         except BaseException:
             self._release(held, succeeded=False)
             raise
@@ -106,6 +109,8 @@ class Pins:
         # After a failure, what still refers to the memory is the traceback.
         if not (succeeded and self.loans.take_if_borrowed(pin)):
             self._release(pin, succeeded)
+        else:
+            show_to_forks(pin)
 
     def end_loans(self, *, wait: bool = False) -> None:
         """Releases the loans that are over; with ``wait``, after the collectives have completed."""
@@ -114,6 +119,13 @@ class Pins:
         for pin in self.loans.ended() if self.loans else ():
             # A borrower may have written to anything that it held.
             self._release(Pin(dict.fromkeys(pin.blocks, Mode.WRITE)), succeeded=True)
+
+
+def show_to_forks(pin: Pin) -> None:
+    """For memory that ordinary tensors may use. A forked worker would read zeros from them."""
+    for block in pin.blocks:
+        assert block.backing.memory is not None
+        block.backing.memory.show_to_forks(True)
 
 
 def _too_small(op: str, pin: Pin, needed: int, limit: int) -> BudgetError:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchspill import _torch_private as private
 from torchspill.memory import hooks
 from torchspill.memory.activations import Activations
-from torchspill.memory.adoption import Adopter
+from torchspill.memory.adoption import Adopter, refuse_scripted
 from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import storage_of
@@ -47,6 +47,7 @@ class Tracker:
         # Ctrl-C skips after_forward, so the same module starting again is taken as a fresh start.
         if calls.outermost in (None, id(module)):
             calls.outermost, calls.saving = id(module), None
+            self._pager.in_forward = True
             if not private.in_backward():  # Checkpointing calls modules again from there.
                 self._begin_forward(module)
         if self._activations is not None and calls.saving is None:
@@ -72,7 +73,7 @@ class Tracker:
             calls.saving = None
             self.stop_saving()
         if calls.outermost == id(module):
-            calls.outermost = None
+            calls.outermost, self._pager.in_forward = None, False
 
     def stop_saving(self) -> None:
         if self._activations is not None:
@@ -82,6 +83,7 @@ class Tracker:
     def around_optimizer_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None:
         if not self._pager.in_own_process:
             return
+        self._pager.in_forward = False  # Ctrl-C skips after_forward.
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with self._pager.exclusive():
             if (
@@ -110,6 +112,7 @@ class Tracker:
                 self.adopter.adopt_buffer(buffer, self._partial_name(module, name))
 
     def on_submodule(self, submodule: nn.Module) -> None:
+        refuse_scripted(submodule)
         with self._pager.exclusive():
             self.names_are_partial = True
             self.adopt(submodule, rename=False, spare_graphs=True)

@@ -159,6 +159,7 @@ class Dispatcher:
             and result.dim() > 0
             and result.numel() > 0
             and not result.is_pinned()
+            and not _is_an_activation(result, [source])
         )
 
     # --- Ops that need bytes ---
@@ -173,7 +174,12 @@ class Dispatcher:
             def pick(name: str, value: Any, index: int = index) -> Any:
                 return value[index : index + 1] if isinstance(value, list) or name == "scalars" else value
 
-            results += self._kernel(call.with_arguments(pick)) or []
+            try:
+                results += self._kernel(call.with_arguments(pick)) or []
+            except TorchspillError as error:
+                if index and call.facts.written:
+                    kernels.note_half_done(error, call, f"its first {index} tensors")
+                raise
         if call.facts.needs_version_bump:
             written = [t for name, t in call.tensors() if name in call.facts.written and not t.is_inference()]
             torch.autograd.graph.increment_version(written)
@@ -238,7 +244,7 @@ class Dispatcher:
             else:
                 result = kernels.run_whole(call, operands)
             if page_results:
-                result = self._adopt_large(result, source)
+                result = self._adopt_large(result, [operand.storage for operand in operands])
             return self._wrap_results(result)
 
     def _operands(self, call: Call) -> tuple[list[Operand], bool]:
@@ -255,11 +261,14 @@ class Dispatcher:
             operands.append(Operand(tensor, storage_of(tensor), layout, mode))
         return operands, only_paged
 
-    def _adopt_large(self, result: Any, source: PagedStorage) -> Any:
+    def _adopt_large(self, result: Any, sources: list[PagedStorage]) -> Any:
         """Optimizer temporaries and autocast's cached casts would otherwise add up to a copy of the model."""
+        source = sources[0]
 
         def adopt(tensor: Tensor) -> Any:
             if not private.is_ordinary(tensor) or tensor.nbytes < SMALLEST_PAGED_BYTES or tensor.is_pinned():
+                return tensor
+            if _is_an_activation(tensor, sources):
                 return tensor
             return Paged(
                 source.pager.adopt(tensor.untyped_storage(), temporary_of(source)), Layout.of(tensor)
@@ -274,3 +283,8 @@ class Dispatcher:
         if type(result) is list or type(result) is tuple:
             return type(result)([self._wrap_results(item) for item in result])
         return result
+
+
+def _is_an_activation(result: Tensor, sources: list[PagedStorage]) -> bool:
+    """A learnt query, repeated for a batch, is one. Paged, it would have to fit the budget whole."""
+    return sources[0].pager.in_forward and result.nbytes > 2 * max(source.nbytes for source in sources)

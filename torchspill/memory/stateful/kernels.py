@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch_private as private
 from torchspill._sizes import KIB
+from torchspill.errors import TorchspillError
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
 from torchspill.memory.stateful.slicing import fused_slices, slices
@@ -70,9 +71,28 @@ class Pinned:
 
 def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
     """Results are ordinary tensors, operands that the op returned, or Paged views of operands."""
+    try:
+        return _run_whole(call, operands)
+    except RuntimeError as error:
+        outputs = [o for o in operands if o.mode is not Mode.READ and o.storage.ordinary is None]
+        if not (call.facts.has_out and outputs and "not resizable" in str(error)):
+            raise
+    # An ``out`` must grow, which only ordinary memory can. Kernels resize before they write.
+    held = [
+        output.layout.over(output.storage.pager.share(output.storage, on_disk=False)) for output in outputs
+    ]
+    result = _run_whole(call, operands)
+    del held
+    return result
+
+
+def _run_whole(call: Call, operands: Sequence[Operand]) -> Any:
     spans = []
     for _, storage, layout, mode in operands:
         start, stop = (0, storage.nbytes) if call.facts.reads_whole_storage else layout.byte_range()
+        if call.facts.has_out and mode is not Mode.READ:
+            # A kernel may grow its output as far as the real storage reaches.
+            stop = max(other.layout.byte_range()[1] for other in operands if other.storage is storage)
         spans.append(Span(storage, start, stop, mode))
     with Pinned(call.facts.name, spans) as pinned:
         result = _run_on_real_bytes(call, operands, pinned)
@@ -94,6 +114,8 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
 
     for wrapper, storage, layout, mode in operands:
         if mode is not Mode.READ and (resized := Layout.of(reals[id(wrapper)])) != layout:
+            if storage.ordinary is not None:
+                storage.backing.nbytes = storage.ordinary.nbytes()
             private.set_data(wrapper, storage.shell(resized))
     wrappers = {id(reals[id(operand.wrapper)]): operand.wrapper for operand in operands}
     storages = {private.storage_id(pinned.real(operand.storage)): operand.storage for operand in operands}
@@ -177,7 +199,13 @@ def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> An
         return all(_run_slice(call, operands, start, stop) for start, stop in ranges)
     if call.facts.written:
         for start, stop in ranges:
-            _run_slice(call, operands, start, stop)
+            try:
+                _run_slice(call, operands, start, stop)
+            except TorchspillError as error:
+                if start:
+                    written = next(operand for operand in operands if operand.mode is not Mode.READ)
+                    note_half_done(error, call, f"part of the {written.storage.label}")
+                raise
         if not private.schema(call.facts.op).returns:
             return None
         return next(value for name, value in call.arguments() if name in call.facts.written)
@@ -192,6 +220,11 @@ def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> An
             result = _blank_result(model, values.dtype, page_result)
         _fill(result, start, stop, values)
     return [result] if isinstance(part, list) else result
+
+
+def note_half_done(error: Exception, call: Call, what: str) -> None:
+    note = f"{call.facts.name} had already changed {what}, so running it again would change that twice."
+    error.args = (f"{error} {note}",)
 
 
 def _run_into_result(

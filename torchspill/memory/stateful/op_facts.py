@@ -64,6 +64,7 @@ class OpFacts:
     # The same elementwise op, with its result in an ``out`` argument.
     into: private.Op | None = None
     fused_optimizer: bool = False
+    has_out: bool = False
     overwrites_self: bool = False
     blank: bool = False
     reads_whole_storage: bool = False
@@ -80,7 +81,7 @@ def facts_of(op: private.Op) -> OpFacts:
     declared = frozenset(
         a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write
     )
-    if namespace != "aten":
+    if namespace not in ("aten", "torchspill", "torchspill_utils"):
         # Collectives do not declare their writes, and other libraries' ops may not.
         route = Route.COLLECTIVE if namespace == "c10d" else Route.KERNEL
         if route is Route.KERNEL and private.is_composite(op):
@@ -103,6 +104,7 @@ def facts_of(op: private.Op) -> OpFacts:
         elementwise=fused or (stem in _ELEMENTWISE and not (stem == "pow" and scalar_first)),
         into=_out_variant(op) if name in _ELEMENTWISE else None,
         fused_optimizer=fused,
+        has_out=has_out,
         overwrites_self=name in _OVERWRITES,
         blank=name in _BLANK_FACTORIES,
         reads_whole_storage="as_strided" in name,

@@ -1,7 +1,6 @@
 """The paged tensor: a handle that looks like a CPU tensor, and fetches its bytes for each op."""
 
 import copy
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -35,8 +34,8 @@ class PagedTensor(Tensor):
         if base._exportable:
             self._exportable = True
         storage = storage_of(base)
-        if storage.repointed:
-            storage.repointed.append(weakref.ref(self))
+        if storage.repointed is not None:
+            storage.repointed[id(self)] = self
 
     def detach(self) -> Tensor:
         detached = super().detach()

@@ -20,6 +20,9 @@ class PagedParameter(PagedTensor, nn.Parameter):  # type: ignore[misc]
         # Libraries write type(parameter)(values) to make another of the same kind.
         return cls.ordinary_class(*args, **kwargs)
 
+    def detach(self) -> Tensor:
+        return self._sibling(self) if private.called_by_parameter_constructor() else super().detach()
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "Parameter containing:\n" + super().__repr__()
 

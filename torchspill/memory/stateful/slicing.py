@@ -16,12 +16,17 @@ _VECTOR_ROUND = 256
 
 
 def slices(numel: int, longest: int, threads: int) -> Iterator[tuple[int, int]]:
-    """Ranges of at most ``longest`` elements (at least one vector round) that cover ``numel``."""
+    """Ranges of at most ``longest`` elements (or one vector round and an element) that cover ``numel``."""
     run_length = ceil_div(numel, min(threads, ceil_div(numel, _GRAIN)))
     for run_start in range(0, numel, run_length):
         start, run_stop = run_start, min(run_start + run_length, numel)
         while start < run_stop:
-            length = _slice_length(run_stop - start, max(longest, _VECTOR_ROUND), threads)
+            left = run_stop - start
+            length = _slice_length(left, max(longest, _VECTOR_ROUND), threads)
+            # Kernels take an operand of one element for a scalar, and do not round it to the result's dtype.
+            if left - length == 1:
+                shorter = length - _VECTOR_ROUND
+                length = _slice_length(left, shorter, threads) if shorter else left
             yield start, start + length
             start += length
 

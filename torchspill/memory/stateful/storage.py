@@ -7,7 +7,7 @@ A PagedStorage stands for one torch storage, and all of its views share it. Its 
   memory is *dirty* when it is newer than its copy on disk. It is *pinned* (COMPUTE) while it is in use.
 - In an *ordinary* storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
-- Behind a *window* onto the spill file, while an ordinary tensor uses what a saver was given.
+- Behind a *window* onto the spill file, while the storage that a saver was given lives.
 
 Note [Alignment]
 Matrix-vector kernels round differently when a matrix is not aligned, as weights mapped from a file often
@@ -133,11 +133,13 @@ class PagedStorage:
         self.backing = backing
         self.blocks: list[Block] = []
         self.ordinary = ordinary
+        # The ordinary storage is a file's or another process's memory too, so it is never paged.
+        self.stays_shared = False
         self.window: Window | None = None
         self.window_storage: weakref.ref[UntypedStorage] | None = None
         # The real storage while manager.resident() holds this one, and the wrappers that point at it.
         self.resident: UntypedStorage | None = None
-        self.repointed: list[weakref.ref[Tensor]] = []
+        self.repointed: weakref.WeakValueDictionary[int, Tensor] | None = None
         self._placeholder: weakref.ref[UntypedStorage] | None = None
 
     def __del__(self) -> None:
@@ -155,9 +157,7 @@ class PagedStorage:
         """The real storage, if the values are not in blocks."""
         if self.ordinary is not None or self.window_storage is None:
             return self.ordinary
-        shown = self.window_storage()
-        # Not merely while it lives: torch.save leaves its storages in a cycle, for the collector.
-        return shown if shown is not None and private.storage_has_tensors(shown) else None
+        return self.window_storage()
 
     def real_storage(self, address: int, nbytes: int, owner: object) -> UntypedStorage:
         """A torch storage that leads back to this one."""
@@ -183,12 +183,14 @@ class PagedStorage:
         real.paged = self  # type: ignore[attr-defined]
         with torch.inference_mode(wrapper.is_inference()):
             private.set_data(wrapper, Layout.of(wrapper).over(real))
-        self.repointed.append(weakref.ref(wrapper))
+        if self.repointed is None:
+            self.repointed = weakref.WeakValueDictionary()
+        self.repointed[id(wrapper)] = wrapper
 
     def recall(self) -> None:
-        while self.repointed:
-            wrapper = self.repointed.pop()()
-            if wrapper is not None and getattr(private.own_storage(wrapper), "paged", None) is self:
+        repointed, self.repointed = self.repointed, None
+        for wrapper in [] if repointed is None else list(repointed.values()):
+            if getattr(private.own_storage(wrapper), "paged", None) is self:
                 with torch.inference_mode(wrapper.is_inference()):
                     private.set_data(wrapper, self.shell(Layout.of(wrapper)))
         if self.ordinary is not None:
@@ -203,7 +205,10 @@ def empty_storage(nbytes: int, aligned_like: int) -> UntypedStorage:
     """An ordinary storage whose address is aligned as the given one is."""
     lead = aligned_like % ALIGNMENT
     storage = UntypedStorage(lead + nbytes, device=private.CPU)
-    return storage[lead:] if lead else storage
+    if lead:
+        storage = storage[lead:]
+        storage.owner = None  # type: ignore[attr-defined]  # Like the other storages that are made here.
+    return storage
 
 
 class Span(NamedTuple):
@@ -233,6 +238,7 @@ class Pager(Protocol):
 
     block_bytes: int
     closed: bool
+    in_forward: bool
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """The lock on all of the pager's storages."""

@@ -112,6 +112,8 @@ class StatefulTensor:
                 self._hold(_copy_on_disk(payload), self._state, "disk")
             return
         device = torch.device("cuda", where) if isinstance(where, int) else torch.device(where)
+        if device.type == "meta":
+            raise StateError("The meta device cannot keep the values. To drop them, call set_null().")
         if self._tier == "disk":
             _check_file(payload)
         with torch.no_grad():

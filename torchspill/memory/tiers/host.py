@@ -22,12 +22,19 @@ class HostRegion(Region):
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self.address = round_up(start, alignment)
         self._skipped = self.address - start
+        self._seen_by_forks = False
         # Without this, each forked DataLoader worker would keep its own copy of the budget alive.
         _libc.advise(start, len(self._map), _libc.MADV_WIPEONFORK)
         # Huge pages fault in about nine times faster, but one that overhangs a block would break the budget.
         _libc.advise(start, len(self._map), mmap.MADV_NOHUGEPAGE)
         if huge_bytes:
             _libc.advise(self.address, huge_bytes, mmap.MADV_HUGEPAGE)
+
+    def show_to_forks(self, shown: bool) -> None:
+        if shown != self._seen_by_forks:
+            self._seen_by_forks = shown
+            advice = _libc.MADV_KEEPONFORK if shown else _libc.MADV_WIPEONFORK
+            _libc.advise(self.address - self._skipped, len(self._map), advice)
 
     def buffer(self, offset: int, nbytes: int) -> memoryview:
         start = self._skipped + offset
@@ -67,6 +74,7 @@ class HostTier(Tier):
 
     def pool(self, region: HostRegion) -> None:
         """Takes a region that is wholly committed."""
+        region.show_to_forks(False)
         self._pool_by_age[region] = None
         self._pool_by_size.setdefault(region.nbytes, {})[region] = None
         self.pooled_bytes += region.nbytes
