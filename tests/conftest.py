@@ -1,4 +1,8 @@
 import gc
+import os
+
+# Tests run side by side, and a thread that spins while it waits takes the other test's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch

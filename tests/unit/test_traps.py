@@ -386,6 +386,7 @@ def test_reading_values_without_an_op(manager):
 
 
 @pytest.mark.parametrize("lead", [4, 8, 40])
+@pytest.mark.filterwarnings("ignore:A tensor that borrows its memory")
 def test_weights_that_are_not_aligned_stay_so(lead):
     def build():
         model = MLP(width=128)
