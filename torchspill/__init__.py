@@ -1,6 +1,7 @@
 """Train models that do not fit in memory: ``torchspill.manage(model, budget="1GiB")``."""
 
-from torchspill import hf, memory
+from torchspill import hf, memory, nn, ops
+from torchspill.accelerator import get_accelerator
 from torchspill.errors import BudgetError, BuildError, FormatError, SpillError, TorchspillError
 from torchspill.memory import Manager, Stats, manage
 
@@ -14,7 +15,10 @@ __all__ = [
     "SpillError",
     "Stats",
     "TorchspillError",
+    "get_accelerator",
     "hf",
     "manage",
     "memory",
+    "nn",
+    "ops",
 ]

@@ -231,11 +231,20 @@ def unbox_work(result: object) -> Any:
     return None
 
 
+def cpu_has_vnni() -> bool:
+    return torch.cpu._is_vnni_supported()
+
+
 # --- Autograd ---
 
 
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1  # type: ignore[no-any-return]
+
+
+def is_transforming() -> bool:
+    """Under ``torch.func`` or forward-mode AD, where a custom op would fail, or drop its tangents."""
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def can_push_saved_tensor_hooks() -> bool:

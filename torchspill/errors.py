@@ -32,6 +32,18 @@ class OptionError(TorchspillError, ValueError):
     """An argument has a value that torchspill does not know."""
 
 
+class GroupSizeError(OptionError, AssertionError):
+    """Code written for PaddlePaddle expects an AssertionError."""
+
+
+class OperandError(TorchspillError, ValueError):
+    """A tensor has the wrong shape, or is on the wrong device."""
+
+
+class OperandTypeError(OperandError, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
 class BudgetValueError(BudgetError, ValueError):
     """A budget that cannot be read."""
 

@@ -11,7 +11,8 @@ from torch import nn
 import torchspill
 from torchspill import BudgetError, Manager
 from torchspill._sizes import format_size, parse_size
-from torchspill.memory.budget import cgroup_headrooms, parse_budget
+from torchspill._host_memory import cgroup_headrooms
+from torchspill.memory.budget import parse_budget
 from torchspill.memory.policies import Room, policy_named
 
 from support import MIB, assert_same_bits

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _libc
+from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError, OptionError, TorchspillError
 from torchspill.memory import hooks
 from torchspill.memory.adoption import give_back
 from torchspill.memory.allocator import Allocator
-from torchspill.memory.budget import Budget, available_host_bytes, parse_budget
+from torchspill.memory.budget import Budget, parse_budget
 from torchspill.memory.pager import Pager
 from torchspill.memory.pins import show_to_forks
 from torchspill.memory.policies import Room, policy_named

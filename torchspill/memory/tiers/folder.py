@@ -9,11 +9,15 @@ _RAM_FILE_SYSTEMS = {"tmpfs", "ramfs", "devtmpfs"}
 
 
 def is_in_ram(folder: Path) -> bool:
+    return file_system_of(folder) in _RAM_FILE_SYSTEMS
+
+
+def file_system_of(folder: Path) -> str | None:
     real = folder.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
     # Of mounts on one point, the last hides the others.
     deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return deepest is not None and deepest.fstype in _RAM_FILE_SYSTEMS
+    return None if deepest is None else deepest.fstype
 
 
 def default_folder() -> Path:

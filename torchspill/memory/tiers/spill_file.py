@@ -51,6 +51,14 @@ class SpillFile:
         # A write beyond a truncation leaves a hole, which reads as zeros with no error.
         self.check_length()
 
+    def drop_cache(self) -> None:
+        """So that a measurement sees the disk."""
+        try:
+            os.fdatasync(self.fd)
+            os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            raise self._failure("write", error) from error
+
     def check_length(self) -> None:
         expected = self._length
         self._truncated |= os.fstat(self.fd).st_size < expected

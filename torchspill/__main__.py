@@ -1,0 +1,5 @@
+import sys
+
+from torchspill.cli import main
+
+sys.exit(main())

@@ -1,0 +1,40 @@
+"""The ``torchspill`` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torchspill
+from torchspill.cli.build import build
+from torchspill.cli.doctor import doctor
+from torchspill.ops.toolchain import INSTRUCTION_SETS
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torchspill", description="Checks and prepares a machine.")
+    parser.add_argument("--version", action="version", version=f"torchspill {torchspill.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser(
+        "doctor", help="show versions, tiers, the disk's speed and each op's status"
+    )
+    command.add_argument("--spill-dir", type=Path, help="the folder to measure (default: the manager's)")
+    command.set_defaults(run=lambda options: doctor(options.spill_dir))
+
+    command = commands.add_parser("build", help="build the ops now, as for a container image")
+    command.add_argument(
+        "--instruction-set",
+        choices=[*INSTRUCTION_SETS, "all"],
+        help="default: this CPU's best. Use all for an image that will run on other CPUs",
+    )
+    command.set_defaults(run=lambda options: build(options.instruction_set))
+
+    options = parser.parse_args(arguments)
+    try:
+        return 0 if options.run(options) else 1
+    except torchspill.TorchspillError as error:
+        print(f"torchspill: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,115 @@
+"""``torchspill doctor``. It builds nothing."""
+
+import importlib.metadata
+import mmap
+import os
+import platform
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import torchspill
+from torchspill._host_memory import available_host_bytes
+from torchspill._sizes import MIB, format_size
+from torchspill.errors import BuildError, TorchspillError
+from torchspill.memory.tiers.folder import default_folder, file_system_of, is_in_ram
+from torchspill.memory.tiers.spill_file import SpillFile
+from torchspill.ops import _BUILDERS, OpBuilder
+from torchspill.ops.build_cache import cache_folder
+from torchspill.ops.toolchain import REFERENCE, chosen_kernels, find_compiler
+
+Rows = Iterator[tuple[str, str]]
+
+_TRANSFER_BYTES = 16 * MIB
+_MOST_TRANSFERS = 16
+_MOST_SECONDS = 2.0
+
+
+def doctor(spill_dir: Path | None) -> bool:
+    """Whether nothing is broken. A missing compiler only makes ops slower."""
+    folder = default_folder() if spill_dir is None else spill_dir.expanduser().absolute()
+    sections = {"Versions": _versions(), "Tiers": _tiers(), "Spill folder": _disk(folder), "Ops": _ops()}
+    healthy = True
+    for title, rows in sections.items():
+        print(title)
+        try:
+            for name, text in rows:
+                print(f"  {name:<18}{text}", flush=True)
+        except TorchspillError as error:
+            print(f"  {'PROBLEM':<18}{error}")
+            healthy = False
+    return healthy
+
+
+def _versions() -> Rows:
+    yield "torchspill", torchspill.__version__
+    yield "torch", torch.__version__
+    yield "Python", f"{platform.python_version()} on {platform.platform()}"
+    for package in ("numpy", "transformers", "safetensors"):
+        try:
+            yield package, importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            yield package, "not installed"
+
+
+def _tiers() -> Rows:
+    accelerator = torchspill.get_accelerator()
+    if accelerator.device_name() == "cpu":
+        yield "cuda", "no GPU"
+    else:
+        yield accelerator.device_name(), f"{accelerator.device_count()} found, but there is no GPU tier yet"
+    yield "cpu", f"{format_size(available_host_bytes())} free, {torch.get_num_threads()} threads"
+    yield "disk", "the spill folder"
+
+
+def _disk(folder: Path) -> Rows:
+    yield "path", str(folder)
+    file = SpillFile(folder)
+    advice = ". It is in RAM, so spilling there frees no memory" if is_in_ram(folder) else ""
+    free = shutil.disk_usage(folder).free
+    yield "file system", f"{file_system_of(folder) or 'unknown'}, {format_size(free)} free{advice}"
+    nbytes, write_seconds, read_seconds = _measure(file, min(_MOST_TRANSFERS, free // 4 // _TRANSFER_BYTES))
+    speeds = f"reads {nbytes / read_seconds / 1e9:.2f} GB/s, writes {nbytes / write_seconds / 1e9:.2f} GB/s"
+    yield "speed", f"{speeds} ({format_size(nbytes)}, {'direct' if file.direct else 'buffered'} I/O)"
+
+
+def _measure(file: SpillFile, transfers: int) -> tuple[int, float, float]:
+    """The bytes, and the seconds to write and to read them."""
+    buffer = memoryview(mmap.mmap(-1, _TRANSFER_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    buffer[:] = os.urandom(MIB) * (_TRANSFER_BYTES // MIB)  # Some file systems compress.
+    start, nbytes = time.perf_counter(), 0
+    while not nbytes or (
+        nbytes < transfers * _TRANSFER_BYTES and time.perf_counter() < start + _MOST_SECONDS
+    ):
+        file.grow(nbytes + _TRANSFER_BYTES)
+        file.write(nbytes, buffer)
+        nbytes += _TRANSFER_BYTES
+    file.drop_cache()
+    written = time.perf_counter()
+    for offset in range(0, nbytes, _TRANSFER_BYTES):
+        file.read(offset, buffer)
+    return nbytes, written - start, time.perf_counter() - written
+
+
+def _ops() -> Rows:
+    try:
+        yield "compiler", str(find_compiler())
+    except BuildError as error:
+        yield "compiler", str(error)
+    yield "cache", str(cache_folder())
+    yield "kernels", chosen_kernels()
+    for builder in _BUILDERS:
+        yield builder.NAME, _status(builder())
+
+
+def _status(builder: OpBuilder) -> str:
+    if chosen_kernels() == REFERENCE:
+        return "PyTorch reference, as TORCHSPILL_KERNELS asks"
+    if builder.is_built():
+        return "built"
+    if builder.is_compatible():
+        return "not built yet. Its first use builds it, or `torchspill build`, which shows any error"
+    return "PyTorch reference (slower), until there is a compiler"

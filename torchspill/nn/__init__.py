@@ -1,0 +1,5 @@
+"""Layers."""
+
+from torchspill.nn.norm import RMSNorm
+
+__all__ = ["RMSNorm"]

@@ -1,0 +1,104 @@
+"""llm_int8_linear: integer products, except in the input's outlier columns."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchspill import _torch_private as private
+from torchspill.ops import native
+from torchspill.ops.operands import as_non_negative
+from torchspill.ops.quantized import weight_only
+from torchspill.ops.quantized.codes import Codes, QuantizedLinearBuilder, round_half_away, tiles
+from torchspill.ops.registry import define
+
+_OP = "llm_int8_linear"
+_MOST_COLUMNS_FOR_INT32 = (2**31 - 1) // (127 * 128)
+
+
+def llm_int8_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    threshold: float = 6.0,
+) -> Tensor:
+    """``x`` [..., K] times int8 codes [N, K] with scales [N], plus ``bias``, in the dtype of ``x``.
+
+    Columns of ``x`` with a magnitude above ``threshold`` are multiplied in floating point, and the others are
+    rounded to 8 bits, row by row. The gradient passes straight through that rounding.
+    """
+    weight_only.check_linear_tensors(_OP, x, weight, bias, weight_scale)
+    assert weight_scale is not None
+    threshold = as_non_negative(_OP, "threshold", threshold)
+    if private.is_transforming():
+        codes = _checked(x, weight, bias, weight_scale)
+        unrounded = weight_only.reference(x, codes, bias)
+        return _reference(x, codes, bias, threshold).detach() + (unrounded - unrounded.detach())
+    return _op(x, weight, bias, weight_scale, threshold)  # type: ignore[no-any-return]
+
+
+def _checked(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor) -> Codes:
+    weight = Codes.checked(_OP, codes, scale, int4=False, group_size=-1)
+    weight_only.check_input(_OP, x, weight.columns, weight, bias)
+    return weight
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).contiguous()
+
+
+def _reference(x: Tensor, weight: Codes, bias: Tensor | None, threshold: float) -> Tensor:
+    if not x.numel():
+        return weight_only.reference(x, weight, bias)
+    rows = _as_rows(x).float()
+    above = rows.abs() > threshold
+    outliers = above.any(0)
+    ranges = torch.where(above, 0, rows.abs()).amax(1, keepdim=True)
+    # Doubles hold the sums exactly, and every device can multiply them.
+    rounded = torch.where(outliers, 0, round_half_away(rows * 127 / ranges, 127)).double()
+    sums = rows.new_empty((len(rows), weight.channels))
+    for tile in tiles(weight.channels, weight.columns):
+        sums[:, tile] = rounded @ weight.codes[tile].double().t()
+    out = sums * (ranges / 127) * weight.scales.float()
+    out = out + weight_only.reference(torch.where(outliers, rows, 0), weight, bias)
+    return out.to(x.dtype).view(*x.shape[:-1], weight.channels)
+
+
+def _multiply_outliers(rows: Tensor, outliers: Tensor, weight: Codes, bias: Tensor | None) -> Tensor | None:
+    """In float32, with the bias. With no outliers it is only that."""
+    columns = outliers.nonzero()[:, 0]
+    if not len(columns):
+        return None if bias is None else native.as_floats(bias)
+    if len(columns) > weight.columns // 8:  # Gathering would cost more than multiplying by zeros.
+        return weight_only.multiply(torch.where(outliers, rows, 0).float(), weight, bias)
+    gathered = weight._replace(codes=weight.codes.gather(1, columns.expand(weight.channels, -1)))
+    return weight_only.multiply(rows[:, columns].float(), gathered, bias)
+
+
+def _linear(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor, threshold: float) -> Tensor:
+    weight = _checked(x, codes, bias, scale)
+    kernels = native.kernels_for(QuantizedLinearBuilder, x)
+    if kernels is None or weight.columns > _MOST_COLUMNS_FOR_INT32:
+        return _reference(x, weight, bias, threshold)
+    rows, outliers = _as_rows(x), native.new_output((weight.columns,), torch.bool)
+    kernels._call("find_outliers", rows, x.dtype, *rows.shape, threshold, outliers)
+    addend = _multiply_outliers(rows, outliers, weight, bias)
+    addend_stride = weight.channels if addend is not None and addend.dim() == 2 else 0
+    out = native.new_output((*x.shape[:-1], weight.channels), x.dtype)
+    quantized = weight.for_kernel()[:4]
+    kernels._call(_OP, rows, x.dtype, len(rows), *quantized, outliers, threshold, addend, addend_stride, out)
+    return out
+
+
+def _linear_fake(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor, threshold: float) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _checked(x, codes, bias, scale).channels))
+
+
+_op = define(
+    f"{_OP}(Tensor x, Tensor weight, Tensor? bias, Tensor weight_scale, float threshold) -> Tensor",
+    _linear,
+    _linear_fake,
+    save=weight_only.save_linear,
+    backward=lambda ctx, grad: weight_only.linear_gradients(_OP, ctx, grad, "int8", -1),
+)
