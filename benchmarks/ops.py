@@ -22,6 +22,7 @@ from torchspill import ops
 SIZE = 4096
 ROTATED_BYTES = 128 << 20
 SECONDS_OF_A_TURN = 0.1
+MALLOC_SETTINGS = ((-1, 2**31 - 1), (-3, 32 << 20))  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 FROM = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -186,16 +187,17 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=CASES, action="append")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument(
+        "--default-malloc", action="store_true", help="leave malloc as it is, page faults and all"
+    )
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
-    for setting, value in ((-1, 2**31 - 1), (-3, 32 << 20)):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+    for setting, value in () if arguments.default_malloc else MALLOC_SETTINGS:
         ctypes.CDLL(None).mallopt(setting, value)
     for builder in (ops.RMSNormBuilder(), ops.QuantizedLinearBuilder()):
         builder.load()  # A failure must not be timed as the reference.
     capability = torch.backends.cpu.get_cpu_capability()
-    print(
-        f"torch {torch.__version__} ({capability}), kernels {builder.instruction_set}, {arguments.threads} threads"
-    )
+    print(f"torch {torch.__version__} ({capability}), kernels {builder.instruction_set}")
     outcomes = [met for name in arguments.only or CASES for met in CASES[name](arguments.turns)]
     sys.exit(0 if all(outcomes) else 1)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd import forward_ad
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -191,6 +192,25 @@ def as_the_caller() -> Iterator[None]:
         yield
 
 
+_PLAIN_KEYS = _C.DispatchKeySet(_Key.CPU) | _C.DispatchKeySet(_Key.AutocastCPU)
+_PLAIN_KEYS |= _C.DispatchKeySet(_Key.ADInplaceOrView) | _C.DispatchKeySet(_Key.AutogradCPU)
+_SPECIAL_BITS = ~(_PLAIN_KEYS | _C.DispatchKeySet(_Key.BackendSelect)).raw_repr()
+
+
+def only_autograd_is_watching(operands: tuple[object, ...]) -> bool:
+    """Whether they are plain CPU tensors, with no mode, tracer, transform or profiler to see an op."""
+    bits = _C._dispatch_tls_local_include_set().raw_repr()
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            return False
+        bits |= _C._dispatch_keys(operand).raw_repr()
+    watched = bits & _SPECIAL_BITS or _C._has_torch_function(operands) or _C._autograd._profiler_enabled()
+    return not watched and forward_ad._current_level < 0
+
+
+any_requires_grad = _C._any_requires_grad
+
+
 def schema(op: Op) -> Any:
     return op._schema
 
@@ -244,7 +264,7 @@ def in_backward() -> bool:
 
 def is_transforming() -> bool:
     """Under ``torch.func`` or forward-mode AD, where a custom op would fail, or drop its tangents."""
-    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def can_push_saved_tensor_hooks() -> bool:

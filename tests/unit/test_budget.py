@@ -10,8 +10,8 @@ from torch import nn
 
 import torchspill
 from torchspill import BudgetError, Manager
-from torchspill._sizes import format_size, parse_size
 from torchspill._host_memory import cgroup_headrooms
+from torchspill._sizes import format_size, parse_size
 from torchspill.memory.budget import parse_budget
 from torchspill.memory.policies import Room, policy_named
 

@@ -89,8 +89,8 @@ class OpBuilder(ABC):
                 _loaded.setdefault(folder, self._open(path))
             except OSError as error:
                 raise BuildError(
-                    f"Cannot load the {self.NAME} op: {error.__cause__ or error}. Delete {folder} to build it "
-                    "again, or set TORCHSPILL_CACHE_DIR to a folder that programs may run from."
+                    f"Cannot load the {self.NAME} op: {error.__cause__ or error}. Delete {folder} to build "
+                    "it again, or set TORCHSPILL_CACHE_DIR to a folder that programs may run from."
                 ) from error
         return _loaded[folder]
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchspill import _torch_private as private
 from torchspill.errors import BuildError, TorchspillError
 from torchspill.ops.builder import OpBuilder
 from torchspill.ops.toolchain import REFERENCE, chosen_kernels
@@ -29,8 +30,22 @@ class Kernels:
         self._library = ctypes.CDLL(str(path))
 
     def _call(self, name: str, *arguments: Tensor | torch.dtype | int | float | None) -> None:
-        """Tensors must be contiguous, and on the CPU."""
-        status = getattr(self._library, name)(*map(_to_c, arguments))
+        """Tensors must be contiguous, and on the CPU. A float is a double, and the rest are 64-bit words."""
+        function, values = getattr(self._library, name), []
+        if function.argtypes is None:
+            function.argtypes = [
+                ctypes.c_double if isinstance(a, float) else ctypes.c_int64 for a in arguments
+            ]
+        for argument in arguments:
+            if not isinstance(argument, Tensor):
+                values.append(_DTYPE_CODES[argument] if type(argument) is torch.dtype else argument or 0)
+            elif argument.untyped_storage().nbytes() >= argument.nbytes:
+                values.append(argument.data_ptr())
+            else:  # Sharding libraries free a tensor's storage and keep its shape.
+                raise TorchspillError(
+                    f"{name}: a tensor of shape {list(argument.shape)} has had its storage freed."
+                )
+        status = function(*values)
         if status == _OUT_OF_MEMORY:
             raise MemoryError(f"{name} could not allocate its working memory. Pass fewer rows at a time.")
         if status != _DONE:
@@ -42,27 +57,13 @@ class KernelBuilder(OpBuilder):
         return Kernels(path)
 
 
-def _to_c(argument: Any) -> Any:
-    if isinstance(argument, Tensor):
-        # Sharding libraries free a tensor's storage and keep its shape.
-        end = (argument.storage_offset() + argument.numel()) * argument.element_size()
-        if argument.numel() and end > argument.untyped_storage().nbytes():
-            raise TorchspillError(f"A tensor of shape {list(argument.shape)} has had its storage freed.")
-        return ctypes.c_void_p(argument.data_ptr())
-    if isinstance(argument, float):
-        return ctypes.c_double(argument)
-    if isinstance(argument, torch.dtype):
-        argument = _DTYPE_CODES[argument]
-    return None if argument is None else ctypes.c_int64(argument)
-
-
 def new_output(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.empty(*shape, dtype=dtype, device=private.CPU)  # Unpacked, sizes are parsed faster.
 
 
 def as_floats(tensor: Tensor) -> Tensor:
     """Kernels take scales, norm weights and biases in float32."""
-    return tensor.float().contiguous()
+    return (tensor if tensor.dtype is torch.float32 else tensor.float()).contiguous()
 
 
 @functools.cache
@@ -75,7 +76,7 @@ def library_of(builder: type[OpBuilder]) -> Any:
     except BuildError as error:
         if _only_warning.acquire(blocking=False):
             warnings.warn(
-                "torchspill is using its slower PyTorch references, and `torchspill doctor` shows for which ops. "
+                "torchspill is using slower PyTorch references (`torchspill doctor` lists them). "
                 + str(error).partition(" It said:")[0],
                 stacklevel=2,
             )

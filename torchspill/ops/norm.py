@@ -10,7 +10,7 @@ from torchspill import _torch_private as private
 from torchspill.errors import OperandError
 from torchspill.ops import native
 from torchspill.ops.operands import as_non_negative, check_rows, check_tensors, check_vector
-from torchspill.ops.registry import define, define_composite
+from torchspill.ops.registry import Op, define_composite, is_plain
 
 
 class RMSNormBuilder(native.KernelBuilder):
@@ -20,8 +20,10 @@ class RMSNormBuilder(native.KernelBuilder):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
     """``x * rsqrt(mean(x^2, last axis) + eps) * weight``, worked in float32, in the dtype of ``x``."""
-    check_tensors("rms_norm", x=x, weight=weight)
     eps = as_non_negative("rms_norm", "eps", eps)
+    if is_plain(x, weight):
+        return _fused.directly(x, weight, eps)  # type: ignore[no-any-return]
+    check_tensors("rms_norm", x=x, weight=weight)
     if private.is_transforming():
         return _reference(x, weight, eps)
     return (_exported if torch.compiler.is_exporting() else _fused)(x, weight, eps)  # type: ignore[no-any-return]
@@ -29,7 +31,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
 
 def _check(x: Tensor, weight: Tensor) -> None:
     check_rows("rms_norm", "x", x)
-    check_vector("rms_norm", "weight", weight, x.shape[-1], x.device)
+    check_vector("rms_norm", "weight", weight, x.shape[-1], x)
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -55,8 +57,10 @@ def _forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if kernels is None:
         return _reference(x, weight, eps)
     _check(x, weight)
-    out, sizes = native.new_output(x.shape, x.dtype), (math.prod(x.shape[:-1]), x.shape[-1])
-    kernels._call("rms_norm", x.contiguous(), x.dtype, native.as_floats(weight), out, *sizes, eps)
+    out, (*leading, width) = native.new_output(x.shape, x.dtype), x.shape
+    kernels._call(
+        "rms_norm", x.contiguous(), x.dtype, native.as_floats(weight), out, math.prod(leading), width, eps
+    )
     return out
 
 
@@ -95,14 +99,14 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *backward(grad, x, weight, ctx.eps), None
 
 
-_fused = define(
+_fused = Op(
     "rms_norm_fused(Tensor x, Tensor weight, float eps) -> Tensor",
     _forward,
     _forward_fake,
     save=_save,
     backward=_gradients,
 )
-_fused_backward = define(
+_fused_backward = Op(
     "rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
     _backward,
     lambda grad, x, weight, eps: (x.new_empty(x.shape), weight.new_empty(weight.shape)),
@@ -110,5 +114,7 @@ _fused_backward = define(
 # An exported graph holds this op, which runs the kernel, and decomposes into torch's own ops.
 _exported = define_composite(
     "rms_norm(Tensor x, Tensor weight, float eps=1e-05) -> Tensor",
-    lambda x, weight, eps=1e-5: (_reference if torch.compiler.is_exporting() else _fused)(x, weight, eps),
+    lambda x, weight, eps=1e-5: (_reference if torch.compiler.is_exporting() else _fused.dispatched)(
+        x, weight, eps
+    ),
 )

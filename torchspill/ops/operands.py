@@ -8,25 +8,26 @@ from torch import Tensor
 from torchspill.errors import OperandError, OperandTypeError
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_NUMBERS = (float, numbers.Real, torch.SymFloat, torch.SymInt)
 
 
 def check_tensors(op: str, **operands: object) -> None:
     """For the public functions: torch would answer in the words of its schemas and dispatch keys."""
-    device = None
+    first = None
     for name, operand in operands.items():
         if not isinstance(operand, Tensor):
             raise OperandTypeError(f"{op}: {name} must be a tensor, not {type(operand).__name__}.")
         if operand.layout is not torch.strided or operand.is_nested:
             kind = "nested" if operand.is_nested else operand.layout
             raise OperandTypeError(f"{op}: {name} must be a dense tensor, not {kind}.")
-        device = device or operand.device
-        check_device(op, name, operand, device)
+        first = operand if first is None else first
+        check_device(op, name, operand, first)
 
 
-def check_device(op: str, name: str, operand: Tensor, device: torch.device) -> None:
-    if operand.device != device:
+def check_device(op: str, name: str, operand: Tensor, first: Tensor) -> None:
+    if not (operand.is_cpu and first.is_cpu) and operand.device != first.device:
         raise OperandError(
-            f"{op}: {name} must be on {device}, like the first argument, not on {operand.device}."
+            f"{op}: {name} must be on {first.device}, like the first argument, not on {operand.device}."
         )
 
 
@@ -42,17 +43,17 @@ def check_rows(op: str, name: str, operand: Tensor) -> None:
         raise OperandError(f"{op}: {name} must have at least one dimension, not shape [].")
 
 
-def check_vector(op: str, name: str, operand: Tensor, size: int, device: torch.device) -> None:
+def check_vector(op: str, name: str, operand: Tensor, size: int, first: Tensor) -> None:
     check_dtype(op, name, operand.dtype)
-    check_device(op, name, operand, device)
-    if operand.dim() != 1 or operand.shape[0] != size:
+    check_device(op, name, operand, first)
+    if operand.shape != (size,):
         raise OperandError(f"{op}: {name} must have shape [{size}], not {list(operand.shape)}.")
 
 
 def as_non_negative(op: str, name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
+    if not isinstance(value, _NUMBERS):
         raise OperandTypeError(f"{op}: {name} must be a number, not {type(value).__name__}.")
-    number = torch.sym_float(value)
+    number = value if isinstance(value, float) else torch.sym_float(value)
     if not number >= 0:
         raise OperandError(f"{op}: {name} must be zero or more, not {value}.")
     return number  # type: ignore[no-any-return]

@@ -5,35 +5,66 @@ from typing import Any
 
 import torch
 
+from torchspill import _torch_private as private
+
 _library = torch.library.Library("torchspill", "FRAGMENT")
 
 
-def define(
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    *,
-    save: Callable[..., None] | None = None,
-    backward: Callable[..., Any] | None = None,
-) -> Any:
-    """``run`` serves every device. ``fake`` gives only shapes. Without ``backward``, results have no gradient.
+def is_plain(*operands: object) -> bool:
+    """Whether an op on these may skip the dispatcher, which costs as much as a small kernel."""
+    return not torch.compiler.is_compiling() and private.only_autograd_is_watching(operands)
 
-    Not ``torch.library.custom_op``, whose first call imports the compiler: seconds, and 100 MiB of RSS.
+
+class Op:
+    """``run`` serves every device. ``fake`` gives only shapes. Without ``backward``, results are constants.
+
+    Not ``torch.library.custom_op``, whose first call imports the compiler, which takes seconds.
     """
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    op = getattr(torch.ops.torchspill, name).default
-    torch.library.register_fake(op, fake, lib=_library)
-    if backward is None:
-        save, backward = _mark_constant, _no_backward
-    torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
-    return op
+
+    def __init__(
+        self,
+        schema: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        *,
+        save: Callable[..., None] | None = None,
+        backward: Callable[..., Any] | None = None,
+    ) -> None:
+        if backward is None:
+            save, backward = _mark_constant, _no_backward
+        self.dispatched = _define(schema, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.dispatched, fake, lib=_library)
+        torch.library.register_autograd(self.dispatched, backward, setup_context=save, lib=_library)
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = run(*arguments)
+            if save is not None:
+                save(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._function: Any = type(schema.partition("(")[0], (torch.autograd.Function,), methods)
+        self._run = run
+
+    def __call__(self, *arguments: Any) -> Any:
+        plain = is_plain(*[argument for argument in arguments if isinstance(argument, torch.Tensor)])
+        return (self.directly if plain else self.dispatched)(*arguments)
+
+    def directly(self, *arguments: Any) -> Any:
+        """For operands that are ``is_plain``."""
+        if torch.is_grad_enabled() and private.any_requires_grad(*arguments):
+            return self._function.apply(*arguments)
+        return self._run(*arguments)
 
 
 def define_composite(schema: str, run: Callable[..., Any]) -> Any:
     """An op that is made of other ops, and that ``run_decompositions`` replaces with them."""
+    return _define(schema, run, "CompositeImplicitAutograd")
+
+
+def _define(schema: str, run: Callable[..., Any], dispatch_key: str) -> Any:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeImplicitAutograd")
+    _library.impl(name, run, dispatch_key)
     return getattr(torch.ops.torchspill, name).default
 
 

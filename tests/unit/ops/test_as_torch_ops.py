@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchspill
 from torchspill import ops
@@ -152,3 +153,12 @@ def test_meta_tensors_give_shapes():
     with torch.device("meta"):
         outputs = every_op(torch.empty(5, 100), torch.empty(100, 12), torch.empty(12), torch.empty(100))
     assert [list(out.shape) for out in outputs] == [[5, 12], [5, 12], [100, 12], [96]]
+
+
+def test_profilers_tracers_and_lazy_negation_see_the_ops():
+    x, gain = torch.randn(3, 10), torch.randn(10)
+    with torch.profiler.profile() as profile:
+        expected = ops.rms_norm(x, gain)
+    assert any(event.name.startswith("torchspill::rms_norm") for event in profile.events())
+    assert "torchspill.rms_norm" in make_fx(lambda x: ops.rms_norm(x, gain))(x).code
+    assert_same_bits(ops.rms_norm(torch.complex(x, -x).conj().imag, gain), expected)

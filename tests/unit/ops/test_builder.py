@@ -199,7 +199,7 @@ def test_errors_name_the_cause_and_the_remedy(sources, compiler, no_compiler, tm
     assert_fails("No C.. compiler.*Install g")
     assert not Tiny().is_compatible()
     monkeypatch.setenv("TORCHSPILL_KERNELS", "fast")
-    with pytest.raises(ValueError, match="'fast'.*reference, portable"):
+    with pytest.raises(ValueError, match=r"'fast'.*reference, portable"):
         Tiny()
 
 
@@ -212,7 +212,7 @@ def test_without_a_compiler_every_op_works_with_one_warning(tmp_path, monkeypatc
         with warnings.catch_warnings(record=True, action="always") as caught:
             x = ops.apply_per_channel_scale(ops.rms_norm(torch.ones(2, 4), torch.ones(4), 0), torch.ones(4))
             codes, scales = ops.weight_quantize(torch.ones(4, 2))
-            sums = [ops.weight_only_linear(x, codes, None, scales), ops.llm_int8_linear(x, codes, None, scales)]
+            sums = [f(x, codes, None, scales) for f in (ops.weight_only_linear, ops.llm_int8_linear)]
             sums += [ops.weight_dequantize(codes, scales), ops.cast_to_byte_tensor(codes)]
         print(json.dumps([[round(each.sum().item()) for each in sums], ops.__compatible_ops__,
                           [str(warning.message) for warning in caught], "torch._dynamo" in sys.modules]))

@@ -1,8 +1,10 @@
+import math
+
 import pytest
 import torch
 
 import torchspill
-from torchspill.ops import rms_norm
+from torchspill.ops import native, rms_norm
 
 from support import assert_same_bits, python, result_of
 from support.kernels import FLOATS, LAYOUTS, assert_rounded
@@ -99,3 +101,25 @@ def test_the_layer_stands_in_for_torchs(options):
     torch.testing.assert_close(ours(x), theirs(x))
     with pytest.raises(ValueError, match=r"16\], not \[2, 3, 8\]"):
         ours(x[..., :8])
+
+
+def test_the_bits_do_not_depend_on_where_the_output_lies(path, monkeypatch):
+    """Large outputs are streamed, and some addresses are written backwards."""
+    inputs = torch.randn(1500, 1072, requires_grad=True), torch.randn(1072, requires_grad=True)
+
+    def run():
+        return [out := rms_norm(*inputs), torch.autograd.grad(out, inputs, out)]
+
+    def placed(shape, dtype):
+        spare = torch.full((math.prod(shape) + 1024,), torch.nan, dtype=dtype)
+        return (
+            spare[(inputs[0].data_ptr() + distance - spare.data_ptr()) % 4096 // 4 :][: math.prod(shape)]
+            .view(shape)
+            .detach()
+        )
+
+    expected = run()
+    assert_rounded(expected[0], formula(*(each.double() for each in inputs)), torch.float32)
+    monkeypatch.setattr(native, "new_output", placed)
+    for distance in (4, 64, 4032):  # noqa: B007
+        assert_same_bits(run(), expected)

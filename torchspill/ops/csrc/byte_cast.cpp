@@ -1,4 +1,5 @@
-// The byte cast. It is made of torch's own views, so it serves every device, and the alias shares the storage.
+// The byte cast. It is made of torch's own views, so it serves every device, and the alias shares the
+// storage.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
@@ -20,8 +21,8 @@ Tensor cast_to_byte_tensor(const Tensor& tensor) {
   STD_TORCH_CHECK(tensor.is_contiguous(), "cast_to_byte_tensor needs a contiguous tensor.");
   const int64_t size = tensor.numel(), stride = 1;
   // Not view(-1), which would keep the free stride of a tensor with one element.
-  Tensor flat = call("aten::as_strided", "", tensor, IntHeaderOnlyArrayRef(size), IntHeaderOnlyArrayRef(stride),
-                     std::optional<int64_t>());
+  Tensor flat = call("aten::as_strided", "", tensor, IntHeaderOnlyArrayRef(size),
+                     IntHeaderOnlyArrayRef(stride), std::optional<int64_t>());
   return call("aten::view", "dtype", flat, torch::headeronly::ScalarType::Byte);
 }
 

@@ -9,7 +9,7 @@ from torchspill import _torch_private as private
 from torchspill.ops import native
 from torchspill.ops.operands import check_rows, check_tensors, check_vector
 from torchspill.ops.quantized.codes import QuantizedLinearBuilder
-from torchspill.ops.registry import define
+from torchspill.ops.registry import Op
 
 _OP = "apply_per_channel_scale"
 
@@ -22,7 +22,7 @@ def apply_per_channel_scale(x: Tensor, scales: Tensor) -> Tensor:
 
 def _check(x: Tensor, scales: Tensor) -> None:
     check_rows(_OP, "x", x)
-    check_vector(_OP, "scales", scales, x.shape[-1], x.device)
+    check_vector(_OP, "scales", scales, x.shape[-1], x)
 
 
 def _reference(x: Tensor, scales: Tensor) -> Tensor:
@@ -58,4 +58,4 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     )
 
 
-_op = define(f"{_OP}(Tensor x, Tensor scales) -> Tensor", _scale, _fake, save=_save, backward=_gradients)
+_op = Op(f"{_OP}(Tensor x, Tensor scales) -> Tensor", _scale, _fake, save=_save, backward=_gradients)

@@ -46,7 +46,7 @@ class Codes(NamedTuple):
         check_group_size(op, group_size)
         check_dtype(op, "the quantized weight", codes.dtype, (torch.int8,))
         check_dtype(op, "the scale", scales.dtype)
-        check_device(op, "the scale", scales, codes.device)
+        check_device(op, "the scale", scales, codes)
         if codes.dim() != 2:
             raise OperandError(f"{op}: the quantized weight must have shape [N, K], not {list(codes.shape)}.")
         groups = group_count(codes.shape[1], group_size)

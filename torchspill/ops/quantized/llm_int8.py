@@ -10,7 +10,7 @@ from torchspill.ops import native
 from torchspill.ops.operands import as_non_negative
 from torchspill.ops.quantized import weight_only
 from torchspill.ops.quantized.codes import Codes, QuantizedLinearBuilder, round_half_away, tiles
-from torchspill.ops.registry import define
+from torchspill.ops.registry import Op
 
 _OP = "llm_int8_linear"
 _MOST_COLUMNS_FOR_INT32 = (2**31 - 1) // (127 * 128)
@@ -95,7 +95,7 @@ def _linear_fake(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor, t
     return x.new_empty((*x.shape[:-1], _checked(x, codes, bias, scale).channels))
 
 
-_op = define(
+_op = Op(
     f"{_OP}(Tensor x, Tensor weight, Tensor? bias, Tensor weight_scale, float threshold) -> Tensor",
     _linear,
     _linear_fake,

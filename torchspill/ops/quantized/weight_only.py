@@ -17,7 +17,7 @@ from torchspill.ops.quantized.codes import (
     refuse_scale_gradient,
     tiles,
 )
-from torchspill.ops.registry import define
+from torchspill.ops.registry import Op, is_plain
 
 _OP = "weight_only_linear"
 
@@ -36,6 +36,8 @@ def weight_only_linear(
     ``weight_scale`` is required. ``weight_dtype`` is "int8" or "int4". ``arch`` changes nothing.
     """
     _check_options(weight_dtype, group_size)
+    if is_plain(x, weight, weight_scale, x if bias is None else bias):
+        return _linear_op.directly(x, weight, bias, weight_scale, weight_dtype, group_size)  # type: ignore[no-any-return]
     check_linear_tensors(_OP, x, weight, bias, weight_scale)
     assert weight_scale is not None
     if private.is_transforming():
@@ -51,14 +53,14 @@ def check_linear_tensors(
 
 def check_input(op: str, x: Tensor, width: int, weight: Codes, bias: Tensor | None) -> None:
     check_rows(op, "x", x)
-    check_device(op, "weight", weight.codes, x.device)
+    check_device(op, "weight", weight.codes, x)
     if x.shape[-1] != width:
         raise OperandError(
             f"{op}: for a weight with K = {weight.columns} and N = {weight.channels}, "
             f"x must have shape [..., {width}], not {list(x.shape)}."
         )
     if bias is not None:
-        check_vector(op, "bias", bias, weight.channels, x.device)
+        check_vector(op, "bias", bias, weight.channels, x)
 
 
 def _check_options(weight_dtype: str, group_size: int) -> None:
@@ -159,14 +161,14 @@ def _second_derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _OPTIONS = "str weight_dtype, int group_size"
-_linear_op = define(
+_linear_op = Op(
     f"{_OP}(Tensor x, Tensor weight, Tensor? bias, Tensor weight_scale, {_OPTIONS}) -> Tensor",
     _linear,
     _linear_fake,
     save=save_linear,
     backward=lambda ctx, grad: linear_gradients(_OP, ctx, grad, *ctx.options),
 )
-_input_gradient_op = define(
+_input_gradient_op = Op(
     f"weight_only_input_gradient(Tensor grad, Tensor weight, Tensor weight_scale, {_OPTIONS}) -> Tensor",
     _input_gradient,
     lambda grad, codes, *_: grad.new_empty((*grad.shape[:-1], codes.shape[1])),

@@ -18,7 +18,7 @@ from torchspill.ops.quantized.codes import (
     round_half_away,
     tiles,
 )
-from torchspill.ops.registry import define
+from torchspill.ops.registry import Op
 
 _INT8, _INT4 = "weight_only_int8", "weight_only_int4"
 _LARGEST_CODE = {_INT8: 127, _INT4: 7, "llm.int8": 127}
@@ -78,17 +78,18 @@ def _quantize_fake(x: Tensor, algo: str, group_size: int, pack: bool) -> tuple[T
 
 
 def _quantize(x: Tensor, algo: str, group_size: int, pack: bool) -> tuple[Tensor, Tensor]:
-    shapes = _quantized_shapes(x, algo, group_size, pack)
+    codes_shape, scales_shape = _quantized_shapes(x, algo, group_size, pack)
     kernels = native.kernels_for(QuantizedLinearBuilder, x)
     if kernels is None or not x.numel():
         return _quantize_reference(x, algo, group_size, pack)
-    weight = Codes(*map(native.new_output, shapes, (torch.int8, torch.float32)), group_size, pack)  # type: ignore[call-arg]
+    codes, scales = native.new_output(codes_shape, torch.int8), native.new_output(scales_shape, torch.float32)
+    weight = Codes(codes, scales, group_size, pack)
     channels_first = x.t().is_contiguous()  # As in linear.weight.t().
     source = x.t() if channels_first else x.contiguous()
     kernels._call(
         "weight_quantize", source, x.dtype, channels_first, *weight.for_kernel(), _LARGEST_CODE[algo]
     )
-    return weight.codes, weight.scales
+    return codes, scales
 
 
 def _quantize_reference(x: Tensor, algo: str, group_size: int, pack: bool) -> tuple[Tensor, Tensor]:
@@ -140,12 +141,12 @@ def _dequantize_backward(ctx: Any, grad: Tensor) -> None:
     refuse_scale_gradient("weight_dequantize")
 
 
-_quantize_op = define(
+_quantize_op = Op(
     "weight_quantize(Tensor x, str algo, int group_size, bool pack) -> (Tensor, Tensor)",
     _quantize,
     _quantize_fake,
 )
-_dequantize_op = define(
+_dequantize_op = Op(
     "weight_dequantize(Tensor x, Tensor scale, str algo, ScalarType out_dtype, int group_size) -> Tensor",
     _dequantize,
     _dequantize_fake,

@@ -5,15 +5,25 @@
 
 namespace torchspill {
 
-// The low and the high nibbles of sign-extended bytes.
-INLINE Floats low_codes(Ints bytes) {
+// Takes a nibble from each of some sign-extended bytes, and multiplies it by a scale.
+class Nibbles {
+ public:
+  Nibbles() = default;
 #if defined(__AVX512F__)
-  return _mm512_permutexvar_ps(__m512i(bytes), Floats{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1});
+  // One vector holds all 16 products.
+  explicit Nibbles(float scale)
+      : held_(scale * Floats{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1}) {}
+  INLINE Floats low(Ints bytes) const { return _mm512_permutexvar_ps(__m512i(bytes), held_); }
+  INLINE Floats high(Ints bytes) const { return low(bytes >> 4); }
 #else
-  return to_floats(Ints(Bits(bytes) << 28) >> 28);
+  explicit Nibbles(float scale) : held_(splat(scale)) {}
+  INLINE Floats low(Ints bytes) const { return to_floats(Ints(Bits(bytes) << 28) >> 28) * held_; }
+  INLINE Floats high(Ints bytes) const { return to_floats(bytes >> 4) * held_; }
 #endif
-}
-INLINE Floats high_codes(Ints bytes) { return to_floats(bytes >> 4); }
+
+ private:
+  Floats held_;
+};
 
 struct Codes final : Weight<float> {
   const int8_t* codes;  // [rows, columns], or [rows / 2, columns] when packed
@@ -38,11 +48,11 @@ struct Codes final : Weight<float> {
         float* to = tile + (row - down.start) * kTileStride + start - across.start;
         const float scale = scales[index * rows + row];
         if (packed) {
-          const float next_scale = scales[index * rows + row + 1];
+          const Nibbles even(scale), odd(scales[index * rows + row + 1]);
           for_each_vector(stop - start, [&](int64_t i, auto count) INLINED {
             Ints bytes = load(run + i, count);
-            store(to + i, low_codes(bytes) * scale, kWhole);
-            store(to + kTileStride + i, high_codes(bytes) * next_scale, kWhole);
+            store(to + i, even.low(bytes), kWhole);
+            store(to + kTileStride + i, odd.high(bytes), kWhole);
           });
         } else {
           for_each_vector(stop - start, [&](int64_t i, auto count) INLINED {

@@ -6,16 +6,24 @@
 namespace torchspill {
 
 template <class Count>
-INLINE Floats load(const float* from, Count count) { return read<Floats>(from, count); }
+INLINE Floats load(const float* from, Count count) {
+  return read<Floats>(from, count);
+}
 
 template <class Count>
-INLINE void store(float* to, Floats values, Count count) { write(to, values, count); }
+INLINE void store(float* to, Floats values, Count count) {
+  write(to, values, count);
+}
 
 template <class Count>
-INLINE Ints load(const int32_t* from, Count count) { return read<Ints>(from, count); }
+INLINE Ints load(const int32_t* from, Count count) {
+  return read<Ints>(from, count);
+}
 
 template <class Count>
-INLINE void store(int32_t* to, Ints values, Count count) { write(to, values, count); }
+INLINE void store(int32_t* to, Ints values, Count count) {
+  write(to, values, count);
+}
 
 // --- int8 ---
 
@@ -63,7 +71,9 @@ INLINE Bits load_half_bits(const Element* from, Count count) {
 }
 
 template <class Count>
-INLINE Floats load(const BFloat16* from, Count count) { return Floats(load_half_bits(from, count) << 16); }
+INLINE Floats load(const BFloat16* from, Count count) {
+  return Floats(load_half_bits(from, count) << 16);
+}
 
 template <class Count>
 INLINE void store(BFloat16* to, Floats values, Count count) {
@@ -105,11 +115,34 @@ INLINE void store(Float16* to, Floats values, Count count) {
 #endif
 }
 
+// --- Past the cache ---
+
+// Like store, but without first reading the memory into the cache. `to` is aligned to a whole vector.
+// It pays only for whole lines, so only floats take it. The thread must call finish_streaming() afterwards.
+template <class Element, class Count>
+INLINE void stream(Element* to, Floats values, Count count) {
+  if constexpr (std::is_same_v<Element, float> && !std::is_same_v<Count, int>) {
+#if defined(__AVX512F__)
+    return _mm512_stream_ps(to, values);
+#elif defined(__AVX2__)
+    return _mm256_stream_ps(to, values);
+#endif
+  }
+  store(to, values, count);
+}
+
+INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // --- Matrices ---
 
 // Calls emit(column, row, values, count) with `count` lanes that run down the column from that row.
 template <class Element, class Emit>
-INLINE void for_each_transposed(const Element* from, int64_t stride, int64_t rows, int64_t columns, Emit emit) {
+INLINE void for_each_transposed(const Element* from, int64_t stride, int64_t rows, int64_t columns,
+                                Emit emit) {
   using Vector = decltype(load(from, kWhole));
   for (int64_t row = 0; row < rows; row += kLanes) {
     for (int64_t column = 0; column < columns; column += kLanes) {
@@ -124,8 +157,10 @@ INLINE void for_each_transposed(const Element* from, int64_t stride, int64_t row
       int height = rows - row < kLanes ? rows - row : kLanes;
       int width = columns - column < kLanes ? columns - column : kLanes;
       for (int i = 0; i < kLanes; ++i) {
-        if (i >= height) square[i] = Vector{};
-        else square[i] = width == kLanes ? load(corner + i * stride, kWhole) : load(corner + i * stride, width);
+        if (i >= height)
+          square[i] = Vector{};
+        else
+          square[i] = width == kLanes ? load(corner + i * stride, kWhole) : load(corner + i * stride, width);
       }
       transpose(square);
       for (int i = 0; i < width; ++i) emit(column + i, row, square[i], height);

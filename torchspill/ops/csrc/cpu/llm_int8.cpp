@@ -26,17 +26,19 @@ struct Pairs final : Weight<int32_t> {
   void decode(Range down, Range across, int32_t* tile) const override {
     for (int64_t row = down.start; row < down.stop; ++row, tile += kTileStride) {
       const int8_t* from = codes + row * row_bytes + 2 * across.start;
-      for_each_pairs(std::min(row_bytes, 2 * across.stop) - 2 * across.start, [&](int64_t at, auto count) INLINED {
-        __builtin_prefetch(from + at + 2 * kTile, 0, 2);
-        store(tile + at / 2, load_pairs(from + at, count), kWhole);
-      });
+      for_each_pairs(std::min(row_bytes, 2 * across.stop) - 2 * across.start,
+                     [&](int64_t at, auto count) INLINED {
+                       __builtin_prefetch(from + at + 2 * kTile, 0, 2);
+                       store(tile + at / 2, load_pairs(from + at, count), kWhole);
+                     });
     }
   }
 };
 
 // Writes a row's codes as int16, with 0 in outlier columns. Returns what one step of a code is worth.
 template <class Element>
-float quantize_row(const Element* x, int64_t columns, const int8_t* outliers, float threshold, int16_t* codes) {
+float quantize_row(const Element* x, int64_t columns, const int8_t* outliers, float threshold,
+                   int16_t* codes) {
   Floats largest{};
   for_each_vector(columns, [&](int64_t i, auto count) INLINED {
     Floats values = load(x + i, count);
@@ -56,7 +58,8 @@ void multiply_row(const int32_t* x, const Pairs& weight, Range channels, int32_t
   constexpr int kChannels = 4;
   for (int64_t channel = channels.start; channel < channels.stop; channel += kChannels) {
     const int8_t* codes[kChannels];
-    UNROLL for (int c = 0; c < kChannels; ++c) codes[c] = weight.codes + std::min(channel + c, weight.rows - 1) * weight.row_bytes;
+    UNROLL for (int c = 0; c < kChannels; ++c) codes[c] =
+        weight.codes + std::min(channel + c, weight.rows - 1) * weight.row_bytes;
     Ints held[kChannels] = {};
     for_each_pairs(weight.row_bytes, [&](int64_t at, auto count) INLINED {
       Ints values = load(x + at / 2, (count + 1) / 2);
@@ -65,14 +68,16 @@ void multiply_row(const int32_t* x, const Pairs& weight, Range channels, int32_t
         held[c] = multiply_add(load_pairs(codes[c] + at, count), values, held[c]);
       }
     });
-    UNROLL for (int c = 0; c < kChannels; ++c) sums[(channel - channels.start + c) * kPanel] = sum_of(held[c]);
+    UNROLL for (int c = 0; c < kChannels; ++c) sums[(channel - channels.start + c) * kPanel] =
+        sum_of(held[c]);
   }
 }
 
 }  // namespace
 
 // Sets outliers[column] to whether any magnitude in the column is above the threshold.
-KERNEL find_outliers(const void* x, Dtype dtype, int64_t rows, int64_t columns, double threshold, int8_t* outliers) {
+KERNEL find_outliers(const void* x, Dtype dtype, int64_t rows, int64_t columns, double threshold,
+                     int8_t* outliers) {
   return guarded([&] {
     constexpr int64_t kWidth = 1024;
     with_element(dtype, [&]<class Element>() {
@@ -115,7 +120,8 @@ KERNEL llm_int8_linear(const void* x, Dtype dtype, int64_t rows, const int8_t* c
         for_each_transposed(sums, kPanel, across.size(), down.size(),
                             [&](int64_t row, int64_t channel, Ints sum, auto count) INLINED {
                               row += down.start, channel += across.start;
-                              Floats values = to_floats(sum) * steps.data()[row] * load(scales + channel, count);
+                              Floats values =
+                                  to_floats(sum) * steps.data()[row] * load(scales + channel, count);
                               if (addend) values += load(addend + row * addend_stride + channel, count);
                               store(static_cast<Element*>(out) + row * channels + channel, values, count);
                             });
@@ -130,12 +136,14 @@ KERNEL llm_int8_linear(const void* x, Dtype dtype, int64_t rows, const int8_t* c
     }
     quantize({0, rows});
     constexpr int64_t kChannels = 32;
-    run_tasks(divide_up(channels, kChannels), threads_for(double(rows) * channels * columns / 4), [&](int64_t task, int64_t) {
-      const Range part = part_of(channels, task, kChannels);
-      int32_t sums[kChannels * kPanel];
-      for (int64_t row = 0; row < rows; ++row) multiply_row(quantized.data() + row * weight.columns, weight, part, sums + row);
-      finish({0, rows}, part, sums);
-    });
+    run_tasks(divide_up(channels, kChannels), threads_for(double(rows) * channels * columns / 4),
+              [&](int64_t task, int64_t) {
+                const Range part = part_of(channels, task, kChannels);
+                int32_t sums[kChannels * kPanel];
+                for (int64_t row = 0; row < rows; ++row)
+                  multiply_row(quantized.data() + row * weight.columns, weight, part, sums + row);
+                finish({0, rows}, part, sums);
+              });
   });
 }
 

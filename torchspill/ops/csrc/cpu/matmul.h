@@ -4,8 +4,8 @@
 // lies, with no transposing, for the product with the weight and with its transpose alike. What is transposed
 // is the input, once on its way in, and the result, once on its way out.
 //
-// A Lane is a float, or an int32 that holds two int16 neighbours. *Depth* is the dimension that is summed over.
-// Its order is fixed, so the result does not depend on the number of threads.
+// A Lane is a float, or an int32 that holds two int16 neighbours. *Depth* is the dimension that is summed
+// over. Its order is fixed, so the result does not depend on the number of threads.
 #pragma once
 
 #include "runtime.h"
@@ -49,7 +49,7 @@ INLINE void multiply_strip(const Lane* tile, const Lane* panel, int64_t depth, L
     __builtin_prefetch(sums + i * kPanel);
     if (kVectors * kLanes > 16) __builtin_prefetch(sums + i * kPanel + 16);
   }
-  _Pragma("GCC unroll 2") for (const Lane* end = tile + depth * kAlong; tile != end; tile += kAlong) {
+  UNROLL_TWICE for (const Lane* end = tile + depth * kAlong; tile != end; tile += kAlong) {
     Vector inputs[kVectors];
     UNROLL for (int j = 0; j < kVectors; ++j) inputs[j] = load(panel + j * kLanes, kWhole);
     panel += kVectors * kLanes;
@@ -68,18 +68,21 @@ INLINE void multiply_strip(const Lane* tile, const Lane* panel, int64_t depth, L
 
 constexpr int kTallStrip = 12, kShortStrip = 4;
 
-// Adds a tile times a panel to `sums`, of kPanel lanes an output. It may compute kShortStrip - 1 outputs more.
+// Adds a tile times a panel to `sums`, of kPanel lanes an output. It may compute kShortStrip - 1 outputs
+// more.
 template <class Lane, int kVectors, bool kDepthIsRows>
-__attribute__((noinline)) void multiply_panel(const Lane* tile, int64_t outputs, const Lane* panel, int64_t depth,
-                                              Lane* sums, bool first) {
+__attribute__((noinline)) void multiply_panel(const Lane* tile, int64_t outputs, const Lane* panel,
+                                              int64_t depth, Lane* sums, bool first) {
   constexpr int kHeight = std::min(kTallStrip, kRegisters * 3 / 4 / kVectors);
   constexpr int64_t kAcross = kDepthIsRows ? 1 : kTileStride;
   int64_t at = 0;
   for (; at + kHeight <= outputs; at += kHeight) {
-    multiply_strip<Lane, kHeight, kVectors, kDepthIsRows>(tile + at * kAcross, panel, depth, sums + at * kPanel, first);
+    multiply_strip<Lane, kHeight, kVectors, kDepthIsRows>(tile + at * kAcross, panel, depth,
+                                                          sums + at * kPanel, first);
   }
   for (; at < outputs; at += kShortStrip) {
-    multiply_strip<Lane, kShortStrip, kVectors, kDepthIsRows>(tile + at * kAcross, panel, depth, sums + at * kPanel, first);
+    multiply_strip<Lane, kShortStrip, kVectors, kDepthIsRows>(tile + at * kAcross, panel, depth,
+                                                              sums + at * kPanel, first);
   }
 }
 
@@ -94,9 +97,8 @@ void pack(const Element* input, int64_t rows, int64_t depth, Lane* panels) {
     int64_t width = panel_width(part.size());
     Lane* to = panels + part.start * depth + deep.start * width;
     for_each_transposed(input + part.start * depth + deep.start, depth, part.size(), deep.size(),
-                        [&](int64_t column, int64_t row, auto values, auto) INLINED {
-                          store(to + column * width + row, values, kWhole);
-                        });
+                        [&](int64_t column, int64_t row, auto values, auto)
+                            INLINED { store(to + column * width + row, values, kWhole); });
   });
 }
 
@@ -106,7 +108,8 @@ struct Blocks {
 
   Blocks(int64_t all_rows, int64_t all_outputs, int64_t output_step, int64_t threads, bool depth_is_rows)
       : rows(round_up(all_rows, kPanel)), outputs(depth_is_rows ? kTile : 16 * kTallStrip) {
-    // With few rows, reading the weight is much of the work: go along a few of its rows, in the nearest cache.
+    // With few rows, reading the weight is much of the work: go along a few of its rows, in the nearest
+    // cache.
     if (all_rows <= kPanel && !depth_is_rows) outputs = 2 * kTallStrip;
     auto too_few = [&] { return divide_up(all_rows, rows) * divide_up(all_outputs, outputs) < 6 * threads; };
     while (threads > 1 && too_few() && rows > 128) rows = round_up(rows / 2, kPanel);
@@ -126,11 +129,12 @@ void multiply_in_tiles(int64_t rows, const Weight<Lane>& weight, Pack pack, Fini
   const int64_t outputs = kDepthIsRows ? weight.columns : weight.rows;
   if (!rows || !outputs) return;
   // Enough rows to pay for decoding the weight again, while their panels stay near 16 MiB.
-  const int64_t most_rows = std::clamp<int64_t>((4 << 20) / std::max<int64_t>(depth, 1), 128, kMostRowsInABatch);
+  const int64_t most_rows =
+      std::clamp<int64_t>((4 << 20) / std::max<int64_t>(depth, 1), 128, kMostRowsInABatch);
   const int64_t batch_rows = round_up(divide_up(rows, divide_up(rows, most_rows)), kPanel);
   const int64_t threads = threads_for(double(std::max<int64_t>(rows, kLanes)) * outputs * depth / 8);
-  const Blocks blocks(std::min(rows, batch_rows), outputs, kDepthIsRows ? weight.column_step : kTallStrip, threads,
-                      kDepthIsRows);
+  const Blocks blocks(std::min(rows, batch_rows), outputs, kDepthIsRows ? weight.column_step : kTallStrip,
+                      threads, kDepthIsRows);
   const int64_t padded_outputs = blocks.outputs + kShortStrip;
   const int64_t tile_size = (kDepthIsRows ? std::min(depth, kTile) : padded_outputs) * kTileStride;
   const int64_t own_size = tile_size + blocks.rows * padded_outputs;
@@ -151,7 +155,8 @@ void multiply_in_tiles(int64_t rows, const Weight<Lane>& weight, Pack pack, Fini
         weight.decode(kDepthIsRows ? deep : out, kDepthIsRows ? out : deep, tile);
         for (int64_t row = down.start; row < down.stop; row += kPanel) {
           int64_t width = panel_width(std::min(kPanel, down.stop - row));
-          auto multiply = width == kPanel ? multiply_panel<Lane, 2, kDepthIsRows> : multiply_panel<Lane, 1, kDepthIsRows>;
+          auto multiply =
+              width == kPanel ? multiply_panel<Lane, 2, kDepthIsRows> : multiply_panel<Lane, 1, kDepthIsRows>;
           multiply(tile, out.size(), panels.data() + row * depth + deep.start * width, deep.size(),
                    sums + (row - down.start) * padded_outputs, piece == 0);
         }
@@ -166,8 +171,8 @@ void multiply_in_tiles(int64_t rows, const Weight<Lane>& weight, Pack pack, Fini
 
 // The float product, for any element type. `bias` may be null.
 template <bool kDepthIsRows>
-void multiply_floats(const void* input, Dtype dtype, int64_t rows, const Weight<float>& weight, const float* bias,
-                     void* out) {
+void multiply_floats(const void* input, Dtype dtype, int64_t rows, const Weight<float>& weight,
+                     const float* bias, void* out) {
   const int64_t depth = kDepthIsRows ? weight.rows : weight.columns;
   const int64_t outputs = kDepthIsRows ? weight.columns : weight.rows;
   auto pack = [&](Range part, float* panels) {

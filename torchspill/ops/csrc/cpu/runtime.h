@@ -1,6 +1,7 @@
 // What a kernel needs around it: an entry point, element types, scratch memory and torch's threads.
 //
-// Entry points take plain pointers to contiguous data. Python has checked every size and allocated the outputs.
+// Entry points take plain pointers to contiguous data. Python has checked every size and allocated the
+// outputs.
 #pragma once
 
 #include <torch/csrc/stable/c/shim.h>
@@ -76,7 +77,10 @@ void run_tasks(int64_t tasks, int64_t threads, Body body) {
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
-  struct alignas(64) Run { std::atomic<int64_t> next; int64_t end; };
+  struct alignas(64) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
   std::unique_ptr<Run[]> runs(new Run[threads]);
   for (int64_t thread = 0; thread < threads; ++thread) {
     runs[thread].next.store(tasks * thread / threads, std::memory_order_relaxed);
@@ -85,10 +89,13 @@ void run_tasks(int64_t tasks, int64_t threads, Body body) {
   auto work = [&](int64_t thread) {
     for (int64_t turn = 0; turn < threads; ++turn) {
       Run& run = runs[(thread + turn) % threads];
-      for (int64_t task; (task = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) body(task, thread);
+      for (int64_t task; (task = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;)
+        body(task, thread);
     }
   };
-  auto start = [](int64_t thread, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(thread); };
+  auto start = [](int64_t thread, int64_t, void* context) {
+    (*static_cast<decltype(work)*>(context))(thread);
+  };
   if (torch_parallel_for(0, threads, 1, start, &work) != AOTI_TORCH_SUCCESS) throw Status::kFailed;
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <type_traits>
 #include <utility>
 
@@ -16,6 +17,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
 
 namespace torchspill {
 
@@ -36,8 +38,12 @@ using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
-struct Float16 { uint16_t bits; };
-struct BFloat16 { uint16_t bits; };
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
 
 // --- Loops ---
 
@@ -50,6 +56,35 @@ INLINE void for_each_vector(int64_t size, Body body) {
   int64_t index = 0;
   for (; index + kLanes <= size; index += kLanes) body(index, kWhole);
   if (index < size) body(index, int(size - index));
+}
+
+// A load waits for a recent store whose address ends in the same 12 bits. So a loop runs up to three times
+// slower when its output lies just past an input modulo 4096, as malloc tends to place it. Backwards it does
+// not.
+INLINE bool is_faster_backwards(const void* output, std::initializer_list<const void*> inputs) {
+  uintptr_t ahead = 512, behind = 512;
+  for (const void* input : inputs) {
+    uintptr_t distance = (uintptr_t(output) - uintptr_t(input)) % 4096;
+    if (distance && distance < ahead) ahead = distance;
+    if (4096 - distance < behind) behind = 4096 - distance;
+  }
+  return ahead < behind;
+}
+
+template <class Body>
+INLINE void for_each_vector(int64_t size, bool backwards, Body body) {
+  constexpr int64_t kRound = 32;
+  const int64_t whole = size / kRound * kRound;
+  if (backwards) {
+    for (int64_t index = whole; index; index -= kRound) {
+      UNROLL for (int i = kLanes; i <= kRound; i += kLanes) body(index - i, kWhole);
+    }
+  } else {
+    for (int64_t index = 0; index < whole; index += kRound) {
+      UNROLL for (int i = 0; i < kRound; i += kLanes) body(index + i, kWhole);
+    }
+  }
+  for_each_vector(size - whole, [=](int64_t i, auto count) INLINED { body(whole + i, count); });
 }
 
 // --- Memory ---
@@ -78,7 +113,9 @@ INLINE Floats abs(Floats values) { return Floats(Ints(values) & 0x7fffffff); }
 INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
 
 // Magnitudes order as their bits do, with NaN on top, so an integer maximum keeps it.
-INLINE Floats max_magnitude(Floats so_far, Floats values) { return Floats(max(Ints(so_far), Ints(abs(values)))); }
+INLINE Floats max_magnitude(Floats so_far, Floats values) {
+  return Floats(max(Ints(so_far), Ints(abs(values))));
+}
 
 // To the nearest whole number within `limit`, halves away from zero. NaN gives 0.
 INLINE Ints round_half_away(Floats values, float limit) {
@@ -132,8 +169,10 @@ INLINE auto reduce(Vector values, Combine combine) {
     return shuffle<(kLane ^ kDistance)...>(values, values);
   }(std::make_integer_sequence<int, kLanes>{});
   values = combine(values, others);
-  if constexpr (kDistance > 1) return reduce<kDistance / 2>(values, combine);
-  else return +values[0];
+  if constexpr (kDistance > 1)
+    return reduce<kDistance / 2>(values, combine);
+  else
+    return +values[0];
 }
 
 template <class Vector>

@@ -22,12 +22,16 @@ INLINE void dot_products(const float* x, int64_t x_stride, const Codes& weight, 
     scales[s] = weight.scales + row;
   }
   Floats held[kRows][kChannels] = {};
-  Floats scale[kChannels] = {};
+  // Groups are scaled as they are decoded, and a whole channel at the end.
+  float scale[kChannels];
+  Nibbles nibbles[kChannels];
+  UNROLL for (int c = 0; c < kChannels; ++c) nibbles[c] = Nibbles(scale[c] = 1);
   auto step = [&](int64_t at, auto count) INLINED {
     UNROLL for (int c = 0; c < kChannels; ++c) {
       Ints bytes = load(codes[c / kShared] + at, count);
-      Floats values = !kPacked ? to_floats(bytes) : c % 2 ? high_codes(bytes) : low_codes(bytes);
-      if constexpr (kGrouped) values *= scale[c];
+      Floats values = !kPacked ? to_floats(bytes) * scale[c]
+                      : c % 2  ? nibbles[c].high(bytes)
+                               : nibbles[c].low(bytes);
       UNROLL for (int r = 0; r < kRows; ++r) {
         held[r][c] = multiply_add(values, load(x + r * x_stride + at, kWhole), held[r][c]);
       }
@@ -35,18 +39,22 @@ INLINE void dot_products(const float* x, int64_t x_stride, const Codes& weight, 
   };
   for (int64_t start = 0, index = 0; start < columns; start += weight.group, ++index) {
     if constexpr (kGrouped) {
-      UNROLL for (int c = 0; c < kChannels; ++c) scale[c] = splat(scales[c / kShared][index * weight.rows + c % kShared]);
+      __builtin_prefetch(scales[0] + index * weight.rows + 16, 0, 2);
+      UNROLL for (int c = 0; c < kChannels; ++c) {
+        nibbles[c] = Nibbles(scale[c] = scales[c / kShared][index * weight.rows + c % kShared]);
+      }
     }
     int64_t at = start, stop = std::min(columns, start + weight.group);
     for (; at + 64 <= stop; at += 64) {
       UNROLL for (int s = 0; s < kStreams; ++s) __builtin_prefetch(codes[s] + at + kStreams * columns, 0, 2);
-      _Pragma("GCC unroll 2") for (int i = 0; i < 64; i += kLanes) step(at + i, kWhole);
+      UNROLL_TWICE for (int i = 0; i < 64; i += kLanes) step(at + i, kWhole);
     }
     for (; at < stop; at += kLanes) step(at, int(std::min<int64_t>(kLanes, stop - at)));
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int c = 0; c < kChannels; ++c) {
-      sums[r * sums_stride + c] = sum_of(held[r][c]) * (kGrouped || !columns ? 1 : scales[c / kShared][c % kShared]);
+      sums[r * sums_stride + c] =
+          sum_of(held[r][c]) * (kGrouped || !columns ? 1 : scales[c / kShared][c % kShared]);
     }
   }
 }
@@ -55,7 +63,9 @@ constexpr int64_t kChannelsOfATask = 64;
 
 template <int kRows, bool kPacked, bool kGrouped>
 void multiply_channels(const float* x, int64_t x_stride, const Codes& weight, Range channels, float* sums) {
-  constexpr int kChannels = kRows == 1 && !kGrouped && kPacked ? 8 : kRows * 8 <= kRegisters ? 4 : 2;
+  constexpr int kChannels = kRows == 1 && kPacked && (!kGrouped || kRegisters > 16) ? 8
+                            : kRows * 8 <= kRegisters                               ? 4
+                                                                                    : 2;
   for (int64_t at = channels.start; at < channels.stop; at += kChannels) {
     dot_products<kRows, kChannels, kPacked, kGrouped>(x, x_stride, weight, at, sums + at - channels.start,
                                                       kChannelsOfATask);
@@ -70,24 +80,27 @@ auto kernel_for(const Codes& weight) {
   return weight.packed ? multiply_channels<kRows, true, false> : multiply_channels<kRows, false, false>;
 }
 
-void multiply_few_rows(const void* input, Dtype dtype, int64_t rows, const Codes& weight, const float* bias, void* out) {
+void multiply_few_rows(const void* input, Dtype dtype, int64_t rows, const Codes& weight, const float* bias,
+                       void* out) {
   const int64_t stride = round_up(weight.columns, 16) + 16;
   Scratch<float> x(rows * stride);
   with_element(dtype, [&]<class Element>() {
     for (int64_t row = 0; row < rows; ++row) {
       for_each_vector(weight.columns, [&](int64_t i, auto count) INLINED {
-        store(x.data() + row * stride + i, load(static_cast<const Element*>(input) + row * weight.columns + i, count), kWhole);
+        store(x.data() + row * stride + i,
+              load(static_cast<const Element*>(input) + row * weight.columns + i, count), kWhole);
       });
     }
   });
-  const decltype(kernel_for<1>(weight)) kernels[kRowsAtOnce] = {
-      kernel_for<1>(weight), kernel_for<2>(weight), kernel_for<3>(weight), kernel_for<4>(weight)};
+  const decltype(kernel_for<1>(weight)) kernels[kRowsAtOnce] = {kernel_for<1>(weight), kernel_for<2>(weight),
+                                                                kernel_for<3>(weight), kernel_for<4>(weight)};
   const int64_t threads = threads_for(double(rows) * weight.rows * weight.columns / 4);
   run_tasks(divide_up(weight.rows, kChannelsOfATask), threads, [&](int64_t task, int64_t) {
     const Range channels = part_of(weight.rows, task, kChannelsOfATask);
     float sums[kFewRows][kChannelsOfATask];
     for (int64_t row = 0; row < rows; row += kRowsAtOnce) {
-      kernels[std::min<int64_t>(kRowsAtOnce, rows - row) - 1](x.data() + row * stride, stride, weight, channels, sums[row]);
+      kernels[std::min<int64_t>(kRowsAtOnce, rows - row) - 1](x.data() + row * stride, stride, weight,
+                                                              channels, sums[row]);
     }
     with_element(dtype, [&]<class Element>() {
       for (int64_t row = 0; row < rows; ++row) {
@@ -108,8 +121,10 @@ KERNEL weight_only_linear(const void* x, Dtype dtype, int64_t rows, const int8_t
                           void* out) {
   return guarded([&] {
     Codes weight(codes, scales, channels, columns, group, packed);
-    if (rows <= kFewRows) multiply_few_rows(x, dtype, rows, weight, bias, out);
-    else multiply_floats<false>(x, dtype, rows, weight, bias, out);
+    if (rows <= kFewRows)
+      multiply_few_rows(x, dtype, rows, weight, bias, out);
+    else
+      multiply_floats<false>(x, dtype, rows, weight, bias, out);
   });
 }
 
@@ -117,7 +132,8 @@ KERNEL weight_only_input_gradient(const void* grad, Dtype dtype, int64_t rows, c
                                   const float* scales, int64_t channels, int64_t columns, int64_t group,
                                   int64_t packed, void* out) {
   return guarded([&] {
-    multiply_floats<true>(grad, dtype, rows, Codes(codes, scales, channels, columns, group, packed), nullptr, out);
+    multiply_floats<true>(grad, dtype, rows, Codes(codes, scales, channels, columns, group, packed), nullptr,
+                          out);
   });
 }
 
