@@ -1,61 +1,20 @@
-"""The ops beside their peers, and the time to build and to load them.
-
-The contenders of a case take turns, so that a machine whose speed drifts slows all alike. Weights rotate
-through more memory than the cache holds. malloc keeps what is freed, so that nobody pays for page faults.
-"""
+"""The ops beside their peers, and the time to build and to load them."""
 
 import argparse
-import ctypes
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 import torch
+from racing import compare, copies_of, keep_freed_memory, rotating
 from torch.nn import functional
 
 from torchspill import ops
 
 SIZE = 4096
-ROTATED_BYTES = 128 << 20
-SECONDS_OF_A_TURN = 0.1
-MALLOC_SETTINGS = ((-1, 2**31 - 1), (-3, 32 << 20))  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 FROM = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-
-
-def race(contenders, turns):
-    """Each contender's median milliseconds."""
-    samples = {name: [] for name in contenders}
-    for turn in range(turns + 1):
-        for name, run in contenders.items():
-            run()  # Brings its input back into the cache.
-            end = time.perf_counter() + SECONDS_OF_A_TURN
-            while (start := time.perf_counter()) < end:
-                run()
-                if turn:
-                    samples[name].append(time.perf_counter() - start)
-    return {name: 1000 * statistics.median(each) for name, each in samples.items()}
-
-
-def compare(title, ours, peers, most, turns, context=None):
-    """Whether each of ours takes at most ``most`` times the best peer's time."""
-    times = race(ours | peers | (context or {}), turns)
-    best = min(times[name] for name in peers)
-    print(f"\n{title} (target: at most {most:.2f} times the best peer's time)")
-    for name, milliseconds in times.items():
-        ratio = milliseconds / best
-        verdict = f"{ratio:8.2f}  {'met' if ratio <= most else 'MISSED'}" if name in ours else ""
-        print(f"  {name:<44}{milliseconds:9.3f} ms{verdict}", flush=True)
-    return all(times[name] <= most * best for name in ours)
-
-
-def rotating(weight, run):
-    """``run(copy)``, on one copy of the weight after another."""
-    copies = itertools.cycle([weight.clone() for _ in range(max(ROTATED_BYTES // weight.nbytes, 2))])
-    return lambda: run(next(copies))
 
 
 def rms_norm_cases(turns):
@@ -141,9 +100,7 @@ def many_rows_cases(turns):
 
     def backward(weight, linear, dtype):
         leaf, given = x.to(dtype, copy=True).requires_grad_(), grad.to(dtype)
-        outputs = itertools.cycle(
-            [linear(leaf, weight.clone()) for _ in range(ROTATED_BYTES // weight.nbytes)]
-        )
+        outputs = itertools.cycle([linear(leaf, weight.clone()) for _ in range(copies_of(weight))])
         return lambda: torch.autograd.grad(next(outputs), leaf, given, retain_graph=True)
 
     ours = {
@@ -160,7 +117,7 @@ def build_cases(_turns):
 import time
 from torchspill import ops
 start = time.perf_counter()
-for builder in (ops.UtilsBuilder, ops.RMSNormBuilder, ops.QuantizedLinearBuilder):
+for builder in (ops.UtilsBuilder, ops.RMSNormBuilder, ops.QuantizedLinearBuilder, ops.GGMLBuilder):
     builder().load()
     print(time.perf_counter() - start)
 """
@@ -172,8 +129,8 @@ for builder in (ops.UtilsBuilder, ops.RMSNormBuilder, ops.QuantizedLinearBuilder
     print("\nBuilding, one op after another")
     for name, seconds, most in (
         ("utils, cold", cold[0], 10),
-        ("all, cold", cold[2], 60),
-        ("all, warm", warm[2], 0.1),
+        ("all, cold", cold[-1], 60),
+        ("all, warm", warm[-1], 0.1),
     ):
         met = float(seconds) <= most
         print(f"  {name:<44}{float(seconds):9.3f} s  (at most {most})  {'met' if met else 'MISSED'}")
@@ -187,14 +144,12 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=CASES, action="append")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=15)
-    parser.add_argument(
-        "--default-malloc", action="store_true", help="leave malloc as it is, page faults and all"
-    )
+    parser.add_argument("--default-malloc", action="store_true", help="leave malloc as it is")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
-    for setting, value in () if arguments.default_malloc else MALLOC_SETTINGS:
-        ctypes.CDLL(None).mallopt(setting, value)
+    if not arguments.default_malloc:
+        keep_freed_memory()
     for builder in (ops.RMSNormBuilder(), ops.QuantizedLinearBuilder()):
         builder.load()  # A failure must not be timed as the reference.
     capability = torch.backends.cpu.get_cpu_capability()

@@ -1,6 +1,6 @@
 """Train models that do not fit in memory: ``torchspill.manage(model, budget="1GiB")``."""
 
-from torchspill import hf, memory, nn, ops
+from torchspill import hf, memory, nn, ops, quant
 from torchspill.accelerator import get_accelerator
 from torchspill.errors import BudgetError, BuildError, FormatError, SpillError, TorchspillError
 from torchspill.memory import Manager, Stats, manage
@@ -21,4 +21,5 @@ __all__ = [
     "memory",
     "nn",
     "ops",
+    "quant",
 ]

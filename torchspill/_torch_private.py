@@ -20,6 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # --- Wrapper tensors ---
 
 no_torch_function = _C._disabled_torch_function_impl
+make_wrapper: Any = Tensor._make_wrapper_subclass
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+any_autocast = _C._is_any_autocast_enabled
 without_dispatch = _C._DisableTorchDispatch
 own_storage: Callable[[Tensor], UntypedStorage] = _C.TensorBase.untyped_storage
 own_data_ptr: Callable[[Tensor], int] = _C.TensorBase.data_ptr
@@ -264,7 +267,11 @@ def in_backward() -> bool:
 
 def is_transforming() -> bool:
     """Under ``torch.func`` or forward-mode AD, where a custom op would fail, or drop its tangents."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _C._are_functorch_transforms_active() or in_forward_mode()
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def can_push_saved_tensor_hooks() -> bool:

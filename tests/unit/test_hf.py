@@ -135,7 +135,7 @@ def test_damaged_models_are_refused_by_name(form, damage, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("option", [{"quantize": "q4_0"}, {"device_map": "auto"}, {"gguf_file": "a.gguf"}])
+@pytest.mark.parametrize("option", [{"device_map": "auto"}, {"state_dict": {}}])
 def test_unsupported_options_are_refused(option, tmp_path):
     with pytest.raises(TorchspillError, match=next(iter(option))):
         torchspill.hf.from_pretrained(tmp_path, Manager("128KiB"), **option)

@@ -2,14 +2,19 @@
 
 import contextlib
 import copy
+import itertools
 import os
 from typing import Any
 
 import torch
 
-from torchspill.errors import FormatError, OptionError, TorchspillError
-from torchspill.hf.weights import find_weight_files, read_weights
+from torchspill._optional import require
+from torchspill.errors import FormatError, OptionError
+from torchspill.hf.gguf import GGUFModel
+from torchspill.hf.quantizer import Quantizer
+from torchspill.hf.weights import find_file, find_weight_files, read_weights
 from torchspill.memory import Manager
+from torchspill.nn.quantization import Skip, canonical_format
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -20,7 +25,8 @@ _HUB_OPTIONS = (
     "subfolder",
     "token",
 )
-_PLACES_WEIGHTS = ("device_map", "gguf_file", "quantization_config", "state_dict", "tp_plan")
+_DTYPE_OPTIONS = ("dtype", "torch_dtype")
+_PLACES_WEIGHTS = ("device_map", "quantization_config", "state_dict", "tp_plan")
 
 
 def from_pretrained(
@@ -28,6 +34,8 @@ def from_pretrained(
     manager: Manager,
     quantize: str | None = None,
     *,
+    skip: Skip = None,
+    gguf_file: str | os.PathLike[str] | None = None,
     model_class: Any = None,
     **kwargs: Any,
 ) -> Any:
@@ -36,51 +44,78 @@ def from_pretrained(
     Args:
         name: A name on the hub, or a folder.
         manager: The model is managed by it.
-        quantize: Only None is supported.
+        quantize: A format of ``nn.quantize_model``. Each weight is quantized as it is read.
+        skip: The layers that ``quantize`` leaves, as for ``nn.quantize_model``.
+        gguf_file: A Llama-family GGUF file, in ``name`` or anywhere. Its weights stay packed.
         model_class: A model class or an Auto class. By default, the architecture that the config names.
         **kwargs: For transformers: ``dtype``, ``revision``, ``attn_implementation``, config overrides.
     """
     if not isinstance(manager, Manager):
         raise TypeError(f"manager must be a torchspill.Manager, not {type(manager).__name__}.")
-    for option, value in {
-        "quantize": quantize,
-        **{key: kwargs.pop(key, None) for key in _PLACES_WEIGHTS},
-    }.items():
-        if value is not None:
+    for option in _PLACES_WEIGHTS:
+        if kwargs.pop(option, None) is not None:
             raise OptionError(f"torchspill.hf.from_pretrained does not support {option}=. Leave it out.")
-    transformers = _import_transformers()
+    if quantize is not None:
+        canonical_format(quantize)
+    elif skip is not None:
+        raise OptionError("skip= names the layers that quantize= leaves. Pass both, or neither.")
+    transformers = require("transformers", "torchspill.hf")
     name = os.fspath(name)
     hub = {option: kwargs.pop(option) for option in _HUB_OPTIONS if option in kwargs}
     remote_code = {"trust_remote_code": kwargs.pop("trust_remote_code", None)}
     variant, use_safetensors = kwargs.pop("variant", None), kwargs.pop("use_safetensors", None)
+    gguf = None if gguf_file is None else GGUFModel(find_file(name, os.fspath(gguf_file), **hub))
+    if gguf is not None:
+        kwargs = _with_gguf_config(transformers, gguf, kwargs)
     config, kwargs = _load_config(transformers, name, kwargs, {**hub, **remote_code})
     model_class = _resolve_class(transformers, config, model_class, remote_code)
+    quantizer = (
+        None if quantize is None else Quantizer(model_class, config, quantize, skip, _dtype_asked(kwargs))
+    )
+    wants_info = kwargs.pop("output_loading_info", False)
 
     # transformers does the renaming, casting, merging and tying, on tensors that are already paged.
     with manager.init():
-        weights = {}
-        for path in find_weight_files(name, variant, use_safetensors, **hub):
-            weights.update(read_weights(path, manager._pager))
-        loaded = model_class.from_pretrained(None, config=config, state_dict=weights, **kwargs)
+        if gguf is None:
+            paths = find_weight_files(name, variant, use_safetensors, **hub)
+            read = (entry for path in paths for entry in read_weights(path, manager._pager))
+            weights = dict(read if quantizer is None else itertools.starmap(quantizer.as_read, read))
+        else:
+            weights = gguf.read_weights(manager._pager, config)
+        model, info = model_class.from_pretrained(
+            None, config=config, state_dict=weights, output_loading_info=True, **kwargs
+        )
     weights.clear()
+    if gguf is not None:
+        gguf.check_whole(info["missing_keys"])
+    if quantizer is not None:
+        quantizer.finish(model)
 
-    model = loaded[0] if kwargs.get("output_loading_info") else loaded
     model.name_or_path = model.config.name_or_path = name
-    if model.can_generate() and kwargs.get("generation_config") is None:
+    if model.can_generate() and kwargs.get("generation_config") is None and gguf is None:
         with contextlib.suppress(OSError):  # Many models have no such file, and use their config's settings.
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     manager.manage(model)
-    return loaded
+    return (model, info) if wants_info else model
 
 
-def _import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise TorchspillError(
-            "torchspill.hf needs transformers and safetensors. Install them, or torchspill's `hf` extra."
-        ) from error
-    return transformers
+def _with_gguf_config(transformers: Any, gguf: GGUFModel, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if _dtype_asked(kwargs) is None:
+        kwargs = {key: value for key, value in kwargs.items() if key != "torch_dtype"} | {
+            "dtype": torch.float32
+        }
+    if kwargs.get("config") is not None:
+        return kwargs
+    settings, dtypes = gguf.config_dict(), {key: kwargs.pop(key) for key in _DTYPE_OPTIONS if key in kwargs}
+    config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+    config, kwargs = config_class.from_dict(settings, return_unused_kwargs=True, **kwargs)
+    return kwargs | dtypes | {"config": config}
+
+
+def _dtype_asked(kwargs: dict[str, Any]) -> torch.dtype | None:
+    asked = kwargs.get("dtype") or kwargs.get("torch_dtype")
+    asked = vars(torch).get(asked) if isinstance(asked, str) else asked
+    return asked if isinstance(asked, torch.dtype) else None
 
 
 def _load_config(
@@ -90,7 +125,7 @@ def _load_config(
     config = kwargs.pop("config", None)
     if not isinstance(config, transformers.PreTrainedConfig):
         # These say how to load. Taken as overrides, they would hide the checkpoint's own dtype.
-        dtypes = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
+        dtypes = {key: kwargs.pop(key) for key in _DTYPE_OPTIONS if key in kwargs}
         config, kwargs = transformers.AutoConfig.from_pretrained(
             config or name, return_unused_kwargs=True, **source, **kwargs
         )
@@ -98,7 +133,9 @@ def _load_config(
             key: value for key, value in kwargs.items() if key not in (*source, "name_or_path")
         } | dtypes
     if getattr(config, "quantization_config", None) is not None:
-        raise FormatError(f"{name!r} is quantized, which is not supported. Load the unquantized model.")
+        raise FormatError(
+            f"{name!r} is quantized by another library. Load the unquantized model, with quantize=."
+        )
     return config, kwargs
 
 

@@ -58,10 +58,28 @@ def _shard_names(index: Path) -> list[str]:
     return names
 
 
-def read_weights(path: Path, pager: Pager) -> dict[str, Tensor]:
+def find_file(name: str, filename: str, **hub: Any) -> Path:
+    """``filename`` is a path, or a file in the model's folder or repository."""
+    from transformers.utils import cached_file
+
+    return Path(filename if Path(filename).is_file() else cached_file(name, filename, **hub))
+
+
+def read_weights(path: Path, pager: Pager) -> Iterator[tuple[str, Tensor]]:
     """Paged copies of a file's tensors, in the file's dtypes."""
     reader = _Reader(path)
-    return {name: _page(name, reader, pager) for name in reader.names}
+    return ((name, _page(name, reader, pager)) for name in reader.names)
+
+
+def blank_tensor(like: Tensor, name: str, pager: Pager) -> Tensor:
+    """Contiguous, and paged unless it is tiny."""
+    # Aligned as in the file, like the mapped weights that transformers computes with.
+    lead = like.data_ptr() % ALIGNMENT
+    layout = Layout(like.dtype, like.shape, contiguous_strides(like.shape), 0)
+    if like.nbytes < SMALLEST_PAGED_BYTES:
+        return layout.over(empty_storage(like.nbytes, lead))
+    with pager.exclusive():
+        return wrap(pager.create(like.nbytes, Label(Kind.TEMPORARY, name), lead), layout)
 
 
 def _page(name: str, reader: "_Reader", pager: Pager) -> Tensor:
@@ -69,14 +87,7 @@ def _page(name: str, reader: "_Reader", pager: Pager) -> Tensor:
     if not source.is_contiguous() or not source.nbytes:
         reader.count(source.nbytes)
         return source.clone()
-    # Aligned as in the file, like the mapped weights that transformers computes with.
-    lead = source.data_ptr() % ALIGNMENT
-    layout = Layout(source.dtype, source.shape, contiguous_strides(source.shape), 0)
-    if source.nbytes < SMALLEST_PAGED_BYTES:
-        reader.count(source.nbytes)
-        return layout.over(empty_storage(source.nbytes, lead)).copy_(source)
-    with pager.exclusive():
-        paged = wrap(pager.create(source.nbytes, Label(Kind.TEMPORARY, name), lead), layout)
+    paged = blank_tensor(source, name, pager)
     length = _BYTES_FOR_EACH_MAPPING // source.element_size()
     del source
     for index, target in enumerate(paged.view(-1).split(length)):

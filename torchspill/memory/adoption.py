@@ -22,6 +22,7 @@ from torchspill.memory.stateful.parameter import (
     paged_class_for,
 )
 from torchspill.memory.stateful.storage import Kind, Label, PagedStorage, storage_of
+from torchspill.quant.packed import PackedTensor
 
 # Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
 _SMALLEST_PAGED_BUFFER = 64 * KIB
@@ -40,6 +41,7 @@ class Adopter:
         """Refuses what cannot be managed, before anything is changed."""
         refuse_scripted(model)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            tensor = tensor.qdata if isinstance(tensor, PackedTensor) else tensor
             if isinstance(tensor, PagedTensor):
                 owner = storage_of(tensor).pager
                 if owner is not self._pager and not owner.closed:
@@ -63,6 +65,10 @@ class Adopter:
     def adopt_parameter(self, parameter: Tensor, name: str, *, rename: bool = False) -> None:
         # functional_call puts tensors that are not parameters in their places.
         if not isinstance(parameter, nn.Parameter) or nn.parameter.is_lazy(parameter):
+            return
+        if isinstance(parameter, PackedTensor):
+            for part in parameter.parts():
+                self._adopt(part, Label(Kind.PARAMETER, name), rename)
             return
         if (
             isinstance(parameter, PagedParameter)
@@ -88,7 +94,10 @@ class Adopter:
     def adopt_buffer(self, buffer: Tensor, name: str, *, rename: bool = False) -> None:
         if nn.parameter.is_lazy(buffer):
             return
-        if buffer.layout is torch.strided and buffer.nbytes >= _SMALLEST_PAGED_BUFFER and buffer.is_leaf:
+        if isinstance(buffer, PackedTensor):
+            for part in buffer.parts():
+                self._adopt(part, Label(Kind.BUFFER, name), rename)
+        elif buffer.layout is torch.strided and buffer.nbytes >= _SMALLEST_PAGED_BUFFER and buffer.is_leaf:
             self._adopt(buffer, Label(Kind.BUFFER, name), rename)
 
     def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

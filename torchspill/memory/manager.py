@@ -28,6 +28,7 @@ from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import Mode, PagedStorage, Pin, Span, storage_of
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tracker import Tracker
+from torchspill.quant.packed import PackedTensor
 
 
 class Manager:
@@ -223,10 +224,12 @@ def _check_device(device: torch.device | str | int | None, placement: str) -> No
 
 def _tensors_of(items: Iterable[Any]) -> Iterator[Tensor]:
     for item in items:
-        if isinstance(item, Tensor):
+        if isinstance(item, PackedTensor):
+            yield from item.parts()
+        elif isinstance(item, Tensor):
             yield item
         elif isinstance(item, nn.Module):
-            yield from (*item.parameters(), *item.buffers())
+            yield from _tensors_of((*item.parameters(), *item.buffers()))
         elif isinstance(item, Iterable) and not isinstance(item, str):
             yield from _tensors_of(item)
         elif item is not None:  # A missing bias or gradient.

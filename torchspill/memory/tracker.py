@@ -13,6 +13,7 @@ from torchspill.memory.adoption import Adopter, refuse_scripted
 from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import storage_of
+from torchspill.quant.packed import PackedTensor
 
 
 class _Calls(threading.local):
@@ -89,7 +90,7 @@ class Tracker:
             if (
                 after
                 and not private.in_backward()
-                and not all(isinstance(p, PagedTensor) for p in parameters)
+                and not all(isinstance(p, PagedTensor | PackedTensor) for p in parameters)
             ):
                 # Graphs are finished now, so what they held back (lazy modules) can be adopted.
                 for root in list(self._roots.values()):

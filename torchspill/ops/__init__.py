@@ -3,6 +3,7 @@
 from torchspill.accelerator import get_arch_info
 from torchspill.ops.builder import OpBuilder
 from torchspill.ops.byte_cast import UtilsBuilder, cast_to_byte_tensor
+from torchspill.ops.ggml import GGMLBuilder
 from torchspill.ops.norm import RMSNormBuilder, rms_norm
 from torchspill.ops.quantized.channel_scale import apply_per_channel_scale
 from torchspill.ops.quantized.codes import QuantizedLinearBuilder
@@ -11,6 +12,7 @@ from torchspill.ops.quantized.weight_only import weight_only_linear
 from torchspill.ops.quantized.weights import weight_dequantize, weight_quantize
 
 __all__ = [
+    "GGMLBuilder",
     "OpBuilder",
     "QuantizedLinearBuilder",
     "RMSNormBuilder",
@@ -25,7 +27,7 @@ __all__ = [
     "weight_quantize",
 ]
 
-_BUILDERS: tuple[type[OpBuilder], ...] = (UtilsBuilder, RMSNormBuilder, QuantizedLinearBuilder)
+_BUILDERS: tuple[type[OpBuilder], ...] = (UtilsBuilder, RMSNormBuilder, QuantizedLinearBuilder, GGMLBuilder)
 _get_arch_info = get_arch_info  # PaddlePaddle's spelling.
 
 

@@ -14,6 +14,7 @@ import torch
 from torchspill.errors import BuildError, OptionError
 from torchspill.ops.build_cache import CacheEntry, digest
 from torchspill.ops.toolchain import (
+    BASELINE,
     INSTRUCTION_SETS,
     REFERENCE,
     chosen_kernels,
@@ -98,7 +99,7 @@ class OpBuilder(ABC):
     def _open(self, path: Path) -> Any: ...
 
     def _flags(self) -> list[str]:
-        return [*FLAGS, *INSTRUCTION_SETS[self.instruction_set]]
+        return [*FLAGS, *BASELINE, *INSTRUCTION_SETS[self.instruction_set]]
 
     def _arguments(self, output: Path) -> list[str]:
         # No run path: torch is loaded first, and so the library works with any copy of this version.

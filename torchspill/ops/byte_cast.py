@@ -47,7 +47,9 @@ def cast_to_byte_tensor(tensors: Tensor | Sequence[Tensor]) -> Tensor | list[Ten
 
 
 def _reference(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    # A single element may have any stride, which view() would keep.
+    flat = tensor.view(-1) if tensor.numel() > 1 else tensor.as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8)
 
 
 def _cast_each(cast: Callable[[Tensor], Tensor], tensors: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:

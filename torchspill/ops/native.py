@@ -39,7 +39,9 @@ class Kernels:
         for argument in arguments:
             if not isinstance(argument, Tensor):
                 values.append(_DTYPE_CODES[argument] if type(argument) is torch.dtype else argument or 0)
-            elif argument.untyped_storage().nbytes() >= argument.nbytes:
+            elif not (nbytes := argument.nbytes) or (
+                argument.untyped_storage().nbytes() >= argument.storage_offset() * argument.itemsize + nbytes
+            ):
                 values.append(argument.data_ptr())
             else:  # Sharding libraries free a tensor's storage and keep its shape.
                 raise TorchspillError(

@@ -24,8 +24,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
     if is_plain(x, weight):
         return _fused.directly(x, weight, eps)  # type: ignore[no-any-return]
     check_tensors("rms_norm", x=x, weight=weight)
-    if private.is_transforming():
-        return _reference(x, weight, eps)
     return (_exported if torch.compiler.is_exporting() else _fused)(x, weight, eps)  # type: ignore[no-any-return]
 
 
@@ -105,6 +103,7 @@ _fused = Op(
     _forward_fake,
     save=_save,
     backward=_gradients,
+    transformable=_reference,
 )
 _fused_backward = Op(
     "rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
@@ -114,7 +113,5 @@ _fused_backward = Op(
 # An exported graph holds this op, which runs the kernel, and decomposes into torch's own ops.
 _exported = define_composite(
     "rms_norm(Tensor x, Tensor weight, float eps=1e-05) -> Tensor",
-    lambda x, weight, eps=1e-5: (_reference if torch.compiler.is_exporting() else _fused.dispatched)(
-        x, weight, eps
-    ),
+    lambda x, weight, eps=1e-5: (_reference if torch.compiler.is_exporting() else _fused)(x, weight, eps),
 )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchspill import _torch_private as private
+from torchspill.errors import TorchspillError
 
 _library = torch.library.Library("torchspill", "FRAGMENT")
 
@@ -17,6 +18,7 @@ def is_plain(*operands: object) -> bool:
 
 class Op:
     """``run`` serves every device. ``fake`` gives only shapes. Without ``backward``, results are constants.
+    ``transformable`` is the op in differentiable PyTorch, for ``torch.func`` and forward-mode AD.
 
     Not ``torch.library.custom_op``, whose first call imports the compiler, which takes seconds.
     """
@@ -29,10 +31,21 @@ class Op:
         *,
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
+        transformable: Callable[..., Any] | None = None,
     ) -> None:
+        name, has_derivatives = schema.partition("(")[0], backward is not None
+
+        def run_unless_tangents(*arguments: Any) -> Any:
+            if has_derivatives and private.in_forward_mode():  # torch would drop them.
+                raise TorchspillError(
+                    f"The op torchspill::{name} has no forward-mode derivative. Use reverse mode or, for an "
+                    "exported graph, the model that it came from."
+                )
+            return run(*arguments)
+
         if backward is None:
             save, backward = _mark_constant, _no_backward
-        self.dispatched = _define(schema, run, "CompositeExplicitAutograd")
+        self.dispatched = _define(schema, run_unless_tangents, "CompositeExplicitAutograd")
         torch.library.register_fake(self.dispatched, fake, lib=_library)
         torch.library.register_autograd(self.dispatched, backward, setup_context=save, lib=_library)
 
@@ -43,12 +56,15 @@ class Op:
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._function: Any = type(schema.partition("(")[0], (torch.autograd.Function,), methods)
-        self._run = run
+        self._function: Any = type(name, (torch.autograd.Function,), methods)
+        self._run, self._transformable = run, transformable
 
     def __call__(self, *arguments: Any) -> Any:
-        plain = is_plain(*[argument for argument in arguments if isinstance(argument, torch.Tensor)])
-        return (self.directly if plain else self.dispatched)(*arguments)
+        if is_plain(*[argument for argument in arguments if isinstance(argument, torch.Tensor)]):
+            return self.directly(*arguments)
+        if self._transformable is not None and private.is_transforming():
+            return self._transformable(*arguments)
+        return self.dispatched(*arguments)
 
     def directly(self, *arguments: Any) -> Any:
         """For operands that are ``is_plain``."""

@@ -28,6 +28,9 @@ INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {"portable": ()}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": _AVX2, "avx512": _AVX512, "avx512_vnni": (*_AVX512, "-mavx512vnni")}
 
+# Overrides a -march in CXX, or one that the compiler was built with.
+BASELINE = {"x86_64": ["-march=x86-64"], "aarch64": ["-march=armv8-a"]}.get(platform.machine(), [])
+
 
 def supported_instruction_sets() -> list[str]:
     """From the slowest to the fastest."""
@@ -57,7 +60,8 @@ class Compiler:
     def identity(self) -> list[object]:
         """Changes when the compiler does. It is not run, so that a warm load stays quick."""
         found = [Path(path).resolve() for path in map(_which, self.command) if path is not None]
-        return [self.command[1:], *((str(p), p.stat().st_size, int(p.stat().st_mtime)) for p in found)]
+        name = os.path.basename(self.command[0])  # ccache is one file under every compiler's name.
+        return [name, self.command[1:], *((str(p), p.stat().st_size, int(p.stat().st_mtime)) for p in found)]
 
     def run(self, arguments: Sequence[str], folder: Path) -> None:
         """Everything that it writes goes in ``folder``, so that a killed build leaves nothing elsewhere."""

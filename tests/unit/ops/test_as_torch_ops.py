@@ -126,10 +126,28 @@ def test_second_derivatives_forward_mode_and_transforms():
         with forward_ad.dual_level():
             forward = forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
         per_row = torch.func.vmap(torch.func.grad(lambda row: function(row).pow(2).sum()))(x)
-        return torch.autograd.grad(first, x, tangent), forward, per_row
+        out = function(x)
+        with forward_ad.dual_level():
+            (dual,) = torch.autograd.grad(out, x, forward_ad.make_dual(out.detach(), out.detach().cos()))
+            over_backward = forward_ad.unpack_dual(dual).tangent
+        return torch.autograd.grad(first, x, tangent), forward, per_row, over_backward
 
     for ours, theirs in differentiable_ops():
         torch.testing.assert_close(derivatives(ours), derivatives(theirs), rtol=1e-4, atol=1e-4)
+
+
+def test_an_exported_graph_never_drops_tangents():
+    x = torch.randn(3, 64)
+    with pytest.raises(torchspill.TorchspillError, match="no forward-mode derivative"):
+        torch.func.jvp(torch.export.export(Frozen(64), (x,)).module(), (x,), (x,))
+
+
+def test_results_may_be_changed_in_place(path):
+    for function, _ in differentiable_ops():
+        x = floats(2, 3, 10)
+        assert_same_bits(
+            *(torch.autograd.grad(relu(function(x)).sum(), x) for relu in (torch.relu_, torch.relu))
+        )
 
 
 def test_the_gradient_of_per_channel_scales():

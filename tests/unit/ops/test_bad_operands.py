@@ -54,6 +54,7 @@ CASES = [
     (lambda: linear(weight_scale=torch.ones(2, 6)), ValueError, r"\[N\], not \[2, 6\]"),
     (lambda: linear(group_size=256), AssertionError, "not 256"),
     (lambda: linear(group_size=256), ValueError, "not 256"),
+    (lambda: linear(group_size=torch.tensor(64)), ValueError, r"not tensor\(64\)"),
     (lambda: linear(bias=VECTOR), ValueError, r"\[6\], not \[130\]"),
     (lambda: linear(bias=SCALE.to("meta")), ValueError, "not on meta"),
     (lambda: linear(weight_dtype="fp8"), ValueError, "not 'fp8'"),
@@ -78,7 +79,7 @@ def test_the_error(call, kind, message, kernels, monkeypatch):
 
 
 def test_a_freed_storage_is_not_read():
-    weight = torch.ones(130)
-    weight.untyped_storage().resize_(0)
+    weight = torch.ones(1000)[-130:]
+    weight.untyped_storage().resize_(1000)
     with pytest.raises(TorchspillError, match="storage freed"):
         ops.rms_norm(X, weight)

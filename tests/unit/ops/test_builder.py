@@ -115,6 +115,7 @@ def test_a_cache_from_one_cpu_is_safe_on_another(sources, compiler, monkeypatch)
     with pytest.raises(BuildError, match="cannot run future"):
         Tiny("future").load()
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    monkeypatch.setenv("CXX", os.environ["CXX"] + " -march=native")
     assert answer() == 1
 
 
@@ -219,7 +220,7 @@ def test_without_a_compiler_every_op_works_with_one_warning(tmp_path, monkeypatc
     """
     sums, compatible, (warning,), imported_dynamo = result_of(python(program))
     assert sums == [16, 16, 8, 8 * 127] and "apt install g++" in warning and not imported_dynamo
-    assert compatible == {"utils": False, "rms_norm": False, "quantized_linear": False}
+    assert compatible == {"utils": False, "rms_norm": False, "quantized_linear": False, "ggml": False}
 
 
 def test_asking_what_is_compatible_builds_nothing(compiler, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ def test_doctor_on_a_new_machine_builds_nothing(tmp_path, monkeypatch):
     command = [Path(sys.executable).with_name("torchspill"), "doctor", "--spill-dir", tmp_path / "spill"]
     said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert torch.__version__ in said and re.search(r"file system +\w+.*\n.*reads [\d.]+ GB/s", said)
-    assert len(re.findall(r"(utils|rms_norm|quantized_linear) +not built", said)) == 3
+    assert len(re.findall(r"(utils|rms_norm|quantized_linear|ggml) +not built", said)) == 4
     assert [path.name for path in tmp_path.rglob("*")] == ["spill"]
 
 
@@ -21,10 +21,10 @@ def test_what_build_leaves_serves_without_a_compiler(capsys, monkeypatch):
     assert main(["build"]) == 0
     assert [Path(line.partition(": ")[2]).is_file() for line in capsys.readouterr().out.splitlines()] == [
         True
-    ] * 3
+    ] * 4
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert main(["doctor"]) == 0
-    assert len(re.findall(r"\w +built\n", capsys.readouterr().out)) == 3
+    assert len(re.findall(r"\w +built\n", capsys.readouterr().out)) == 4
 
 
 def test_failures_are_reported_and_set_the_status(capsys, monkeypatch, tmp_path):

@@ -99,7 +99,7 @@ def facts_of(op: private.Op) -> OpFacts:
         _route(op, name, has_out),
         arguments,
         declared | (_UNDECLARED_WRITES if "batch_norm" in name and "backward" not in name else frozenset()),
-        built_in=True,
+        built_in=namespace == "aten",
         # A scalar to the power of a tensor is contiguous, whatever the tensor's layout.
         elementwise=fused or (stem in _ELEMENTWISE and not (stem == "pow" and scalar_first)),
         into=_out_variant(op) if name in _ELEMENTWISE else None,

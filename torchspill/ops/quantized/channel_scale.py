@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from torchspill import _torch_private as private
 from torchspill.ops import native
 from torchspill.ops.operands import check_rows, check_tensors, check_vector
 from torchspill.ops.quantized.codes import QuantizedLinearBuilder
@@ -17,7 +16,7 @@ _OP = "apply_per_channel_scale"
 def apply_per_channel_scale(x: Tensor, scales: Tensor) -> Tensor:
     """``x[..., k] * scales[k]``, in the dtype of ``x``."""
     check_tensors(_OP, x=x, scales=scales)
-    return (_reference if private.is_transforming() else _op)(x, scales)  # type: ignore[no-any-return]
+    return _op(x, scales)  # type: ignore[no-any-return]
 
 
 def _check(x: Tensor, scales: Tensor) -> None:
@@ -58,4 +57,11 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     )
 
 
-_op = Op(f"{_OP}(Tensor x, Tensor scales) -> Tensor", _scale, _fake, save=_save, backward=_gradients)
+_op = Op(
+    f"{_OP}(Tensor x, Tensor scales) -> Tensor",
+    _scale,
+    _fake,
+    save=_save,
+    backward=_gradients,
+    transformable=_reference,
+)

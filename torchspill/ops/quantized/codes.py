@@ -1,5 +1,6 @@
 """A quantized weight as the ops take it: codes, and a scale for each group of K in each channel."""
 
+import numbers
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torchspill.ops import native
 from torchspill.ops.operands import check_device, check_dtype
 
 _ELEMENTS_OF_A_TILE = 1 << 20
+_INTEGERS = (int, numbers.Integral, torch.SymInt)
 
 
 class QuantizedLinearBuilder(native.KernelBuilder):
@@ -19,7 +21,7 @@ class QuantizedLinearBuilder(native.KernelBuilder):
 
 
 def check_group_size(op: str, group_size: object) -> None:
-    if isinstance(group_size, float) or group_size not in (-1, 64, 128):
+    if not isinstance(group_size, _INTEGERS) or group_size not in (-1, 64, 128):
         raise GroupSizeError(f"{op}: group_size must be -1, 64 or 128, not {group_size!r}.")
 
 

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from torchspill import _torch_private as private
 from torchspill.ops import native
 from torchspill.ops.operands import as_non_negative
 from torchspill.ops.quantized import weight_only
@@ -29,12 +28,7 @@ def llm_int8_linear(
     rounded to 8 bits, row by row. The gradient passes straight through that rounding.
     """
     weight_only.check_linear_tensors(_OP, x, weight, bias, weight_scale)
-    assert weight_scale is not None
     threshold = as_non_negative(_OP, "threshold", threshold)
-    if private.is_transforming():
-        codes = _checked(x, weight, bias, weight_scale)
-        unrounded = weight_only.reference(x, codes, bias)
-        return _reference(x, codes, bias, threshold).detach() + (unrounded - unrounded.detach())
     return _op(x, weight, bias, weight_scale, threshold)  # type: ignore[no-any-return]
 
 
@@ -62,7 +56,16 @@ def _reference(x: Tensor, weight: Codes, bias: Tensor | None, threshold: float) 
         sums[:, tile] = rounded @ weight.codes[tile].double().t()
     out = sums * (ranges / 127) * weight.scales.float()
     out = out + weight_only.reference(torch.where(outliers, rows, 0), weight, bias)
-    return out.to(x.dtype).view(*x.shape[:-1], weight.channels)
+    # Autograd would refuse in-place changes to a view.
+    return out.view(*x.shape[:-1], weight.channels).to(x.dtype, copy=True)
+
+
+def _straight_through(
+    x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor, threshold: float
+) -> Tensor:
+    weight = _checked(x, codes, bias, scale)
+    unrounded = weight_only.reference(x, weight, bias)
+    return _reference(x, weight, bias, threshold).detach() + (unrounded - unrounded.detach())
 
 
 def _multiply_outliers(rows: Tensor, outliers: Tensor, weight: Codes, bias: Tensor | None) -> Tensor | None:
@@ -101,4 +104,5 @@ _op = Op(
     _linear_fake,
     save=weight_only.save_linear,
     backward=lambda ctx, grad: weight_only.linear_gradients(_OP, ctx, grad, "int8", -1),
+    transformable=_straight_through,
 )

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspill import _torch_private as private
 from torchspill.errors import OperandError, OptionError
 from torchspill.ops import native
 from torchspill.ops.operands import check_device, check_rows, check_tensors, check_vector
@@ -39,9 +38,6 @@ def weight_only_linear(
     if is_plain(x, weight, weight_scale, x if bias is None else bias):
         return _linear_op.directly(x, weight, bias, weight_scale, weight_dtype, group_size)  # type: ignore[no-any-return]
     check_linear_tensors(_OP, x, weight, bias, weight_scale)
-    assert weight_scale is not None
-    if private.is_transforming():
-        return reference(x, _checked(x, weight, bias, weight_scale, weight_dtype, group_size), bias)
     return _linear_op(x, weight, bias, weight_scale, weight_dtype, group_size)  # type: ignore[no-any-return]
 
 
@@ -113,22 +109,39 @@ def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], _checked(x, *rest).channels))
 
 
-def _input_gradient(grad: Tensor, *quantized: Any) -> Tensor:
+def _checked_for_gradient(grad: Tensor, *quantized: Any) -> Codes:
     weight = _codes(*quantized)
     check_input(f"{_OP}'s backward", grad, weight.channels, weight, None)
-    shape = (*grad.shape[:-1], weight.columns)
+    return weight
+
+
+def _input_gradient_reference(grad: Tensor, *quantized: Any) -> Tensor:
+    weight = _checked_for_gradient(grad, *quantized)
+    out = grad.new_zeros((*grad.shape[:-1], weight.columns), dtype=torch.float32)
+    with without_autocast(grad):
+        for tile in tiles(weight.channels, weight.columns):
+            out += grad[..., tile].float() @ weight.dense(tile)
+    return out.to(grad.dtype)
+
+
+def _input_gradient(grad: Tensor, *quantized: Any) -> Tensor:
     kernels = native.kernels_for(QuantizedLinearBuilder, grad)
     if kernels is None:
-        out = grad.new_zeros(shape, dtype=torch.float32)
-        with without_autocast(grad):
-            for tile in tiles(weight.channels, weight.columns):
-                out += grad[..., tile].float() @ weight.dense(tile)
-        return out.to(grad.dtype)
+        return _input_gradient_reference(grad, *quantized)
+    weight = _checked_for_gradient(grad, *quantized)
+    shape = (*grad.shape[:-1], weight.columns)
     out, rows = native.new_output(shape, grad.dtype), math.prod(shape[:-1])
     kernels._call(
         "weight_only_input_gradient", grad.contiguous(), grad.dtype, rows, *weight.for_kernel(), out
     )
     return out
+
+
+def multiply_untransposed(
+    x: Tensor, codes: Tensor, scale: Tensor, weight_dtype: str, group_size: int
+) -> Tensor:
+    """``x`` [..., N] times the [N, K] weight."""
+    return _input_gradient_op(x, codes, scale, weight_dtype, group_size)  # type: ignore[no-any-return]
 
 
 def save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -167,6 +180,7 @@ _linear_op = Op(
     _linear_fake,
     save=save_linear,
     backward=lambda ctx, grad: linear_gradients(_OP, ctx, grad, *ctx.options),
+    transformable=lambda x, codes, bias, *rest: reference(x, _checked(x, codes, bias, *rest), bias),
 )
 _input_gradient_op = Op(
     f"weight_only_input_gradient(Tensor grad, Tensor weight, Tensor weight_scale, {_OPTIONS}) -> Tensor",
@@ -174,4 +188,5 @@ _input_gradient_op = Op(
     lambda grad, codes, *_: grad.new_empty((*grad.shape[:-1], codes.shape[1])),
     save=_save_input_gradient,
     backward=_second_derivative,
+    transformable=_input_gradient_reference,
 )

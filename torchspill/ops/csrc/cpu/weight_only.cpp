@@ -1,12 +1,9 @@
 // The weight-only linear layer, and its input's gradient.
 #include "codes.h"
+#include "few_rows.h"
 
 namespace torchspill {
 namespace {
-
-// Up to here, the weight is decoded in registers. Tiles pay only when the rows fill most of a vector.
-constexpr int64_t kFewRows = std::max(kLanes / 2, 4);
-constexpr int kRowsAtOnce = 4;
 
 // sums[input row][channel], for kChannels channels from `channel`. Any past the last repeat an earlier one.
 template <int kRows, int kChannels, bool kPacked, bool kGrouped>
@@ -59,8 +56,6 @@ INLINE void dot_products(const float* x, int64_t x_stride, const Codes& weight, 
   }
 }
 
-constexpr int64_t kChannelsOfATask = 64;
-
 template <int kRows, bool kPacked, bool kGrouped>
 void multiply_channels(const float* x, int64_t x_stride, const Codes& weight, Range channels, float* sums) {
   constexpr int kChannels = kRows == 1 && kPacked && (!kGrouped || kRegisters > 16) ? 8
@@ -80,40 +75,6 @@ auto kernel_for(const Codes& weight) {
   return weight.packed ? multiply_channels<kRows, true, false> : multiply_channels<kRows, false, false>;
 }
 
-void multiply_few_rows(const void* input, Dtype dtype, int64_t rows, const Codes& weight, const float* bias,
-                       void* out) {
-  const int64_t stride = round_up(weight.columns, 16) + 16;
-  Scratch<float> x(rows * stride);
-  with_element(dtype, [&]<class Element>() {
-    for (int64_t row = 0; row < rows; ++row) {
-      for_each_vector(weight.columns, [&](int64_t i, auto count) INLINED {
-        store(x.data() + row * stride + i,
-              load(static_cast<const Element*>(input) + row * weight.columns + i, count), kWhole);
-      });
-    }
-  });
-  const decltype(kernel_for<1>(weight)) kernels[kRowsAtOnce] = {kernel_for<1>(weight), kernel_for<2>(weight),
-                                                                kernel_for<3>(weight), kernel_for<4>(weight)};
-  const int64_t threads = threads_for(double(rows) * weight.rows * weight.columns / 4);
-  run_tasks(divide_up(weight.rows, kChannelsOfATask), threads, [&](int64_t task, int64_t) {
-    const Range channels = part_of(weight.rows, task, kChannelsOfATask);
-    float sums[kFewRows][kChannelsOfATask];
-    for (int64_t row = 0; row < rows; row += kRowsAtOnce) {
-      kernels[std::min<int64_t>(kRowsAtOnce, rows - row) - 1](x.data() + row * stride, stride, weight,
-                                                              channels, sums[row]);
-    }
-    with_element(dtype, [&]<class Element>() {
-      for (int64_t row = 0; row < rows; ++row) {
-        for_each_vector(channels.size(), [&](int64_t i, auto count) INLINED {
-          Floats values = load(sums[row] + i, count);
-          if (bias) values += load(bias + channels.start + i, count);
-          store(static_cast<Element*>(out) + row * weight.rows + channels.start + i, values, count);
-        });
-      }
-    });
-  });
-}
-
 }  // namespace
 
 KERNEL weight_only_linear(const void* x, Dtype dtype, int64_t rows, const int8_t* codes, const float* scales,
@@ -121,10 +82,9 @@ KERNEL weight_only_linear(const void* x, Dtype dtype, int64_t rows, const int8_t
                           void* out) {
   return guarded([&] {
     Codes weight(codes, scales, channels, columns, group, packed);
-    if (rows <= kFewRows)
-      multiply_few_rows(x, dtype, rows, weight, bias, out);
-    else
-      multiply_floats<false>(x, dtype, rows, weight, bias, out);
+    const FewRowsKernel<Codes> kernels[] = {kernel_for<1>(weight), kernel_for<2>(weight),
+                                            kernel_for<3>(weight), kernel_for<4>(weight)};
+    linear(x, dtype, rows, weight, kernels, bias, out);
   });
 }
 

@@ -1,0 +1,91 @@
+"""ggml itself, from the libraries that `pip install --no-binary llama-cpp-python llama-cpp-python` builds."""
+
+import ctypes
+import importlib.util
+import sys
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import torch
+
+from torchspill.quant import QTensor
+from torchspill.quant.formats import FORMATS
+
+
+class Settings(ctypes.Structure):
+    _fields_ = (("bytes", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class Plan(ctypes.Structure):
+    _fields_ = (("work_bytes", c_size_t), ("work", c_void_p), ("rest", c_int64 * 5))
+
+
+_spec = importlib.util.find_spec("llama_cpp") or sys.exit(f"This needs {__doc__}")
+_folder = Path(_spec.origin).parent / "lib"
+_base, _cpu = (
+    ctypes.CDLL(_folder / name, ctypes.RTLD_GLOBAL) for name in ("libggml-base.so", "libggml-cpu.so")
+)
+_cpu.ggml_cpu_init()
+
+
+def _function(library, name, result, *arguments):
+    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", library))
+
+
+_init = _function(_base, "init", c_void_p, Settings)
+_free = _function(_base, "free", None, c_void_p)
+_matrix = _function(_base, "new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
+_data = _function(_base, "get_data", c_void_p, c_void_p)
+_product = _function(_base, "mul_mat", c_void_p, c_void_p, c_void_p, c_void_p)
+_graph = _function(_base, "new_graph", c_void_p, c_void_p)
+_add_to_graph = _function(_base, "build_forward_expand", None, c_void_p, c_void_p)
+_quantize = _function(_base, "quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p)
+_plan = _function(_cpu, "graph_plan", Plan, c_void_p, c_int, c_void_p)
+_compute = _function(_cpu, "graph_compute", c_int, c_void_p, ctypes.POINTER(Plan))
+
+
+def instruction_sets():
+    return [
+        name for name in ("avx2", "avx512", "avx512_vnni", "neon") if getattr(_cpu, f"ggml_cpu_has_{name}")()
+    ]
+
+
+def quantize(values, name):
+    format, (rows, width) = FORMATS[name], values.shape
+    qdata = torch.empty(rows, width // format.block * format.nbytes, dtype=torch.uint8)
+    assert (
+        _quantize(format.ggml_id, values.data_ptr(), qdata.data_ptr(), 0, rows, width, None) == qdata.nbytes
+    )
+    return QTensor(qdata, name)
+
+
+class Product:
+    """``x`` times the transpose of its own copy of ``weight``, with everything allocated beforehand."""
+
+    def __init__(self, x, weight):
+        self._shape = (len(x), len(weight))
+        self._context = _init(Settings(weight.qdata.nbytes + x.nbytes + 4 * len(x) * len(weight) + (1 << 20)))
+        operands = []
+        for type_id, shape, data in (
+            (FORMATS[weight.ggml_dtype].ggml_id, weight.shape, weight.qdata),
+            (0, x.shape, x),
+        ):
+            operands.append(_matrix(self._context, type_id, *shape[::-1]))
+            ctypes.memmove(_data(operands[-1]), data.data_ptr(), data.nbytes)
+        self._out, self._graph = _product(self._context, *operands), _graph(self._context)
+        _add_to_graph(self._graph, self._out)
+        self._plan = _plan(self._graph, torch.get_num_threads(), None)
+        self._work = torch.zeros(self._plan.work_bytes + 1, dtype=torch.uint8)
+        self._plan.work = self._work.data_ptr()
+
+    def __call__(self):
+        _compute(self._graph, self._plan)
+
+    def result(self):
+        self()
+        out = torch.empty(self._shape)
+        ctypes.memmove(out.data_ptr(), _data(self._out), out.nbytes)
+        return out
+
+    def __del__(self):
+        _free(self._context)

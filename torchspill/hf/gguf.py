@@ -1,0 +1,155 @@
+"""Turns a Llama-family GGUF file into a transformers config and a state dict, with the weights still packed."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchspill.errors import FormatError
+from torchspill.hf.weights import blank_tensor
+from torchspill.memory.pager import Pager
+from torchspill.quant import QTensor, load_gguf
+from torchspill.quant.blocks import are_finite
+from torchspill.quant.files.gguf_load import drop_pages
+from torchspill.quant.formats import stored_format
+from torchspill.quant.pieces import pieces
+
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_REQUIRED_SETTINGS = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+}
+_OTHER_SETTINGS = {
+    "context_length": "max_position_embeddings",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+    "rope.dimension_count": "head_dim",
+    "attention.key_length": "head_dim",
+}
+_TOKENS = {"bos_token_id": "bos_token_id", "eos_token_id": "eos_token_id", "padding_token_id": "pad_token_id"}
+_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_BLOCK_LAYERS = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    **{f"attn_{which}": f"self_attn.{which}_proj" for which in "qkv"},
+    **{f"attn_{which}_norm": f"self_attn.{which}_norm" for which in "qk"},
+    **{f"ffn_{which}": f"mlp.{which}_proj" for which in ("gate", "up", "down")},
+}
+_ROPE_FACTORS = "rope_freqs.weight"
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+class GGUFModel:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._tensors, self._metadata = load_gguf(path)
+        self._architecture = str(self._metadata.get("general.architecture"))
+        if self._architecture not in _CLASSES:
+            raise self._error(
+                f"its architecture is {self._architecture!r}, and only {', '.join(_CLASSES)} load as models. "
+                "torchspill.quant.load_gguf gives its tensors"
+            )
+        if self._metadata.get("split.count", 1) > 1:
+            raise self._error("it is one of several parts. Join them with llama-gguf-split --merge")
+        self._names = {name: self._renamed(name) for name in self._tensors if name != _ROPE_FACTORS}
+
+    def _error(self, cause: str) -> FormatError:
+        return FormatError(f"Cannot load {self.path} as a model: {cause}.")
+
+    def _renamed(self, name: str) -> str:
+        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
+        if match is None or match[2] not in (_LAYERS if match[1] is None else _BLOCK_LAYERS):
+            raise self._error(f"the tensor {name!r} has no place in a dense {self._architecture} model")
+        layer = (
+            _LAYERS[match[2]] if match[1] is None else f"model.layers.{match[1]}.{_BLOCK_LAYERS[match[2]]}"
+        )
+        return f"{layer}.{match[3]}"
+
+    def _setting(self, key: str) -> Any:
+        return self._metadata.get(f"{self._architecture}.{key}")
+
+    def config_dict(self) -> dict[str, Any]:
+        settings = {"model_type": self._architecture, "architectures": [_CLASSES[self._architecture]]}
+        for key, name in (_REQUIRED_SETTINGS | _OTHER_SETTINGS).items():
+            value = self._setting(key)
+            if value is None and key not in _REQUIRED_SETTINGS:
+                continue
+            if not isinstance(value, int | float) or not 0 < value < 1 << 40:
+                raise self._error(f"{self._architecture}.{key} must be a positive number, not {value!r}")
+            settings[name] = value + 0  # type: ignore[assignment]  # A plain int or float.
+        embedding = self._tensors.get("token_embd.weight")
+        if embedding is None or embedding.dim() != 2 or self._setting("block_count") > len(self._tensors):
+            raise self._error("it lacks the embedding, or the layers that it counts")
+        derived: dict[str, Any] = {
+            "vocab_size": len(embedding),
+            "tie_word_embeddings": "output.weight" not in self._tensors,
+        }
+        derived["num_key_value_heads"] = settings["num_attention_heads"]
+        for key, name in _TOKENS.items():
+            if isinstance(token := self._metadata.get(f"tokenizer.ggml.{key}"), int):
+                derived[name] = int(token)
+        if self._architecture != "qwen2" and "blk.0.attn_q.bias" in self._tensors:
+            derived["attention_bias"] = True
+        if "blk.0.ffn_up.bias" in self._tensors:
+            derived["mlp_bias"] = True
+        if _ROPE_FACTORS in self._tensors or self._setting("rope.scaling.type") not in (None, "none"):
+            warnings.warn(
+                f"{self.path} scales its rotary embedding. As in transformers, that is ignored, which harms long "
+                "inputs. Pass config= with the name of the original model.",
+                stacklevel=4,
+            )
+        return derived | settings
+
+    def read_weights(self, pager: Pager, config: Any) -> dict[str, Tensor]:
+        """Paged copies, under transformers' names."""
+        weights = {}
+        for name, renamed in self._names.items():
+            heads = None
+            if self._architecture == "llama":
+                by_layer = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
+                heads = by_layer.get(name.split(".")[-2])
+            weights[renamed] = self._read(name, heads, pager)
+        return weights
+
+    def check_whole(self, missing: set[str]) -> None:
+        """transformers would fill a missing layer with random numbers."""
+        if lacking := sorted(
+            name for name in missing if re.match(r"(model\.)?(layers|norm|embed_tokens)\.", name)
+        ):
+            raise self._error(f"it has nothing for {lacking[0]!r}. Convert the model again")
+
+    def _read(self, name: str, heads: int | None, pager: Pager) -> Tensor:
+        tensor = self._tensors.pop(name)
+        mapped = tensor.qdata if isinstance(tensor, QTensor) else tensor
+        copy = blank_tensor(mapped, self._names[name], pager)
+        source, target = mapped, copy
+        if heads is not None:
+            if not mapped.dim() or len(mapped) % (2 * heads):
+                raise self._error(f"the tensor {name!r}, of shape {list(tensor.shape)}, is not {heads} heads")
+            # llama.cpp interleaves the two halves of each head, which transformers keeps apart.
+            source = mapped.view(heads, len(mapped) // heads // 2, 2, -1).transpose(1, 2)
+            target = copy.view(source.shape)
+        for index in pieces(source.shape, _ELEMENTS_AT_ONCE):
+            piece = source[index].contiguous()
+            if not _is_finite(piece, tensor):
+                raise self._error(f"the tensor {name!r} has NaN or infinite weights. Convert the model again")
+            target[index].copy_(piece)
+            drop_pages(mapped)
+        if not isinstance(tensor, QTensor):
+            return copy
+        packed = QTensor(copy, tensor.ggml_dtype)
+        return packed if packed.dim() == 2 else packed.dequantize()
+
+
+def _is_finite(piece: Tensor, tensor: Tensor) -> bool:
+    if not isinstance(tensor, QTensor):
+        return bool(torch.isfinite(piece).all())
+    format = stored_format(tensor.ggml_dtype)
+    return are_finite(piece.view(-1, format.nbytes), format)

@@ -1,0 +1,51 @@
+"""Quantizes a model's weights as they are read, so that the dense model is never stored."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchspill.nn.quantization import Skip, Task, plan, quantize_model, warn_of_fallbacks
+
+
+class Quantizer:
+    """The result is that of loading the model in ``dtype``, and then calling ``quantize_model``."""
+
+    def __init__(
+        self, model_class: Any, config: Any, format: str, skip: Skip, dtype: torch.dtype | None
+    ) -> None:
+        self._format = format
+        self._skip = skip if skip is None or isinstance(skip, str) or callable(skip) else list(skip)
+        self._dtype = dtype or config.dtype
+        with torch.device("meta"):
+            outline = model_class(copy.deepcopy(config))
+        tasks = plan(outline, format, self._skip, None)
+        warn_of_fallbacks(tasks, format)
+        # transformers keeps these in float32, whatever the dtype. They are quantized once it has.
+        exempt = [
+            *(outline._keep_in_fp32_modules or ()),
+            *(getattr(outline, "_keep_in_fp32_modules_strict", None) or ()),
+        ]
+        self._tasks: dict[str, tuple[Task, torch.Size]] = {}
+        for task in tasks:
+            for layer, module, attribute in task.holders if task.format is not None else ():
+                name = f"{layer}.{attribute}"
+                if not any(part in name for part in exempt):
+                    short = name.removeprefix(f"{outline.base_model_prefix}.")
+                    for key in (name, short, f"{outline.base_model_prefix}.{short}"):
+                        self._tasks.setdefault(key, (task, getattr(module, attribute).shape))
+
+    def as_read(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
+        task, shape = self._tasks.get(name, (None, None))
+        if task is None or weight.shape != shape or not weight.is_floating_point():
+            return name, weight
+        # Widening changes no value, so the copy is saved.
+        narrows = isinstance(self._dtype, torch.dtype) and self._dtype.itemsize <= weight.dtype.itemsize
+        return name, task.quantize(weight.to(self._dtype) if narrows else weight, name)
+
+    def finish(self, model: nn.Module) -> None:
+        """Quantizes what transformers has renamed or put together."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # They have been given.
+            quantize_model(model, self._format, self._skip)

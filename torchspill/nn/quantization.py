@@ -1,0 +1,204 @@
+"""Quantizes the weights of any model, in place."""
+
+import fnmatch
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from torchspill._sizes import format_size
+from torchspill.errors import OperandTypeError, OptionError
+from torchspill.nn.module import Module
+from torchspill.ops.quantized.codes import check_group_size
+from torchspill.quant.formats import FORMATS, format_named
+from torchspill.quant.packed import PackedTensor
+from torchspill.quant.qtensor import quantize_named
+from torchspill.quant.scaled import ALGORITHMS, quantize_scaled
+
+Skip: TypeAlias = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizationReport:
+    """What ``quantize_model`` did, by the layers' names."""
+
+    #: The format of each layer that it quantized.
+    formats: dict[str, str]
+    #: The layers whose width does not fit the format, and what they got instead: a format, or "unquantized".
+    fallbacks: dict[str, str]
+    #: Of all the model's parameters and buffers.
+    bytes_before: int
+    bytes_after: int
+
+    def __str__(self) -> str:
+        sizes = f"{format_size(self.bytes_before)} became {format_size(self.bytes_after)}"
+        lines = (f"  {name}: {used}, as its width does not fit" for name, used in self.fallbacks.items())
+        return "\n".join([f"Quantized {len(self.formats)} layers: {sizes}.", *lines])
+
+
+@dataclass
+class Task:
+    """One weight, with every place that holds it. ``format`` is None where nothing fits."""
+
+    format: str | None
+    group_size: int
+    stored_transposed: bool
+    holders: list[tuple[str, nn.Module, str]] = field(default_factory=list)
+
+    def quantize(self, weight: Tensor, name: str) -> PackedTensor:
+        assert self.format is not None
+        if self.format not in ALGORITHMS:
+            return quantize_named(weight, FORMATS[self.format], repr(name))
+        if not self.stored_transposed:
+            return quantize_scaled(weight, self.format, self.group_size, repr(name))
+        stored = quantize_scaled(weight.t(), self.format, self.group_size, repr(name))
+        return stored._map(lambda part: part, transpose=True)
+
+
+def quantize_model(
+    model: nn.Module, format: str, skip: Skip = None, *, group_size: int | None = None
+) -> QuantizationReport:
+    """Replaces the weights of linear and embedding layers with frozen, quantized ones. Ties are kept.
+
+    If a weight cannot be quantized, the model is left as it was.
+
+    Args:
+        format: A GGML format such as "q4_0" or "q4_k", or "int8", "int4" or "llm.int8".
+        skip: Layers to leave, with what is inside or tied to them. Names or their last parts, with ``*`` for
+            anything; or a function of the name and the module.
+        group_size: For "int8" and "int4": 64, 128, or -1 for a scale a channel. By default -1 and 64.
+    """
+    tasks, before = plan(model, format, skip, group_size), _bytes_of(model)
+    done = []
+    for task in tasks:
+        layer, module, attribute = task.holders[0]
+        if task.format is not None:
+            done.append((task, task.quantize(getattr(module, attribute), f"{layer}.{attribute}".lstrip("."))))
+    for task, packed in done:
+        parameter = nn.Parameter(packed, requires_grad=False)
+        for _, module, attribute in task.holders:
+            if isinstance(module, Module):
+                module._quantizable_buffers = {*module._quantizable_buffers, attribute}
+            if attribute in module._parameters:
+                module.register_parameter(attribute, parameter)
+            else:
+                module.register_buffer(attribute, packed, attribute not in module._non_persistent_buffers_set)
+    formats = {
+        layer: task.format for task in tasks for layer, _, _ in task.holders if task.format is not None
+    }
+    fallbacks = warn_of_fallbacks(tasks, format)
+    return QuantizationReport(
+        formats=formats, fallbacks=fallbacks, bytes_before=before, bytes_after=_bytes_of(model)
+    )
+
+
+def warn_of_fallbacks(tasks: list[Task], format: str) -> dict[str, str]:
+    """Returns them, by layer."""
+    asked = canonical_format(format)
+    others = [task for task in tasks if task.format != asked]
+    fallbacks = {layer: task.format or "unquantized" for task in others for layer, _, _ in task.holders}
+    if fallbacks:
+        counts, examples = (
+            Counter(fallbacks.values()),
+            {used: layer for layer, used in reversed(fallbacks.items())},
+        )
+        instead = "; ".join(
+            f"{used} for {count}, such as {examples[used]!r}" for used, count in counts.items()
+        )
+        warnings.warn(
+            f"Some layers have a width that does not fit {asked}. Used instead: {instead}.", stacklevel=3
+        )
+    return fallbacks
+
+
+def plan(model: nn.Module, format: str, skip: Skip, group_size: int | None) -> list[Task]:
+    """Needs only shapes."""
+    if not isinstance(model, nn.Module):
+        raise OperandTypeError(f"quantize_model takes a torch.nn.Module, not {type(model).__name__}.")
+    format = canonical_format(format)
+    if group_size is not None and format not in ("int8", "int4"):
+        raise OptionError(f"{format} takes no group_size. Leave it out.")
+    group_size = (64 if format == "int4" else -1) if group_size is None else group_size
+    check_group_size("quantize_model", group_size)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    skipped = _skipped(modules, skip)
+
+    tasks: dict[int, Task] = {}
+    for module in modules.values():
+        weight = _own_tensors(module).get("weight")
+        if _is_a_layer(module) and _is_a_dense_matrix(weight) and id(weight) not in tasks:
+            assert weight is not None
+            transposed = _is_conv1d(module)
+            tasks[id(weight)] = Task(_fitting(format, weight.shape, transposed), group_size, transposed)
+    for name, module in modules.items():
+        for attribute, tensor in _own_tensors(module).items():
+            # max_norm rewrites the weight as it is used.
+            if name in skipped or getattr(module, "max_norm", None) is not None:
+                tasks.pop(id(tensor), None)
+            elif id(tensor) in tasks:
+                tasks[id(tensor)].holders.append((name, module, attribute))
+    return list(tasks.values())
+
+
+def canonical_format(format: str) -> str:
+    spelling = (
+        format.lower().removeprefix("weight_only_").replace("llm_", "llm.") if isinstance(format, str) else ""
+    )
+    return spelling if spelling in ALGORITHMS else format_named(format, *ALGORITHMS).name
+
+
+def _fitting(format: str, shape: torch.Size, transposed: bool) -> str | None:
+    if format in ALGORITHMS:
+        return "int8" if format == "int4" and shape[transposed] % 2 else format
+    choices = (format, FORMATS[format].narrower)
+    return next((name for name in choices if name and shape[-1] % FORMATS[name].block == 0), None)
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in (module._parameters | module._buffers).items() if each is not None}
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """transformers' linear layer for GPT-2, whose weight is [in, out]."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def _is_a_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module)
+
+
+def _is_a_dense_matrix(weight: Tensor | None) -> bool:
+    if weight is None or isinstance(weight, PackedTensor) or nn.parameter.is_lazy(weight):
+        return False
+    return weight.dim() == 2 and weight.is_floating_point() and weight.layout is torch.strided
+
+
+def _skipped(modules: dict[str, nn.Module], skip: Skip) -> set[str]:
+    if callable(skip):
+        chosen = {name for name, module in modules.items() if skip(name, module)}
+    else:
+        chosen = set()
+        for pattern in [skip] if isinstance(skip, str) else skip or ():
+            if not isinstance(pattern, str):
+                raise OperandTypeError(f"skip takes the names of layers, not {type(pattern).__name__}.")
+            stem = pattern.removesuffix(".weight")
+            matches = {
+                name for name in modules if any(fnmatch.fnmatchcase(name, p) for p in (stem, f"*.{stem}"))
+            }
+            if not matches:
+                warnings.warn(f"skip has {pattern!r}, which names no layer of the model.", stacklevel=4)
+            chosen |= matches
+    inside = tuple(f"{name}." if name else "" for name in chosen)
+    return {name for name in modules if f"{name}.".startswith(inside)}
+
+
+def _bytes_of(model: nn.Module) -> int:
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
+    parts = [
+        part for each in tensors for part in (each.parts() if isinstance(each, PackedTensor) else [each])
+    ]
+    return sum(part.numel() * part.element_size() for part in parts)

@@ -1,0 +1,112 @@
+// Products with a weight in GGML's blocks, and its dequantization.
+#include "few_rows.h"
+#include "ggml_blocks.h"
+
+namespace torchspill {
+namespace {
+
+using ggml::Byte;
+
+template <class Block>
+__attribute__((noinline)) void decode_blocks(const Byte* block, int64_t size, float* to) {
+  for (float* end = to + size; to != end; to += Block::kSize, block += Block::kBytes) {
+    Block::decode(block, [=](int at, Floats values) INLINED { store(to + at, values, kWhole); });
+  }
+}
+
+struct Blocks;
+
+template <class Block, int kRows>
+void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels, float* sums);
+
+struct Blocks final : Weight<float> {
+  const Byte* bytes;
+  int64_t block_bytes, row_bytes;
+  void (*decode_run)(const Byte*, int64_t, float*);
+  FewRowsKernel<Blocks> kernels[kRowsAtOnce];
+
+  Blocks(const Byte* bytes, int64_t type, int64_t rows, int64_t columns) : bytes(bytes) {
+    this->rows = rows, this->columns = columns;
+    const bool known = ggml::with_block(type, [&]<class Block>() {
+      column_step = Block::kSize, block_bytes = Block::kBytes, decode_run = decode_blocks<Block>;
+      kernels[0] = multiply_channels<Block, 1>, kernels[1] = multiply_channels<Block, 2>;
+      kernels[2] = multiply_channels<Block, 3>, kernels[3] = multiply_channels<Block, 4>;
+    });
+    if (!known) throw Status::kFailed;
+    row_bytes = columns / column_step * block_bytes;
+  }
+
+  void decode(Range down, Range across, float* tile) const override {
+    const int64_t run_bytes = across.size() / column_step * block_bytes;
+    const Byte* from = bytes + down.start * row_bytes + across.start / column_step * block_bytes;
+    for (int64_t row = 0; row < down.size(); ++row, from += row_bytes, tile += kTileStride) {
+      // Rows are far apart, so the hardware does not see the next tile coming.
+      for (int64_t at = 0; at < run_bytes; at += 64) __builtin_prefetch(from + run_bytes + at + 63, 0, 2);
+      decode_run(from, across.size(), tile);
+    }
+  }
+};
+
+template <class Block, int kRows>
+void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels, float* sums) {
+  // Enough sums in flight to hide the latency of a multiply-add: from several channels, or from one block.
+  constexpr int kChannels = Block::kSize == 32 && kRows <= 2 ? 2 : 1;
+  constexpr int kChains = kRows > 2 ? 2 : 4 / kChannels;
+  constexpr int64_t kBytesAhead = 2048;
+  for (int64_t channel = channels.start; channel < channels.stop; channel += kChannels) {
+    const Byte* block = weight.bytes + channel * weight.row_bytes;
+    const int64_t apart = channel + 1 < channels.stop ? weight.row_bytes : 0;
+    Floats held[kChannels][kRows][kChains] = {};
+    for (const float *part = x, *end = x + weight.columns; part != end; part += Block::kSize, block += Block::kBytes) {
+      UNROLL for (int c = 0; c < kChannels; ++c) {
+        UNROLL for (int at = 0; at < Block::kBytes; at += 64) {
+          __builtin_prefetch(block + c * apart + at + (kChannels > 1 ? 2 * apart : kBytesAhead));
+        }
+        int emitted = 0;
+        Block::decode(block + c * apart, [&](int at, Floats values) INLINED {
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            Floats& sum = held[c][r][emitted % kChains];
+            sum = multiply_add(values, load(part + r * x_stride + at, kWhole), sum);
+          }
+          ++emitted;
+        });
+      }
+    }
+    UNROLL for (int c = 0; c < kChannels; ++c) {
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL for (int chain = 1; chain < kChains; ++chain) held[c][r][0] += held[c][r][chain];
+        sums[r * kChannelsOfATask + channel - channels.start + c] = sum_of(held[c][r][0]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+// `x` times the transposed weight, plus a bias that may be null; or, without `transpose`, times the weight.
+KERNEL ggml_matmul(const void* x, Dtype dtype, int64_t rows, const Byte* bytes, int64_t type, int64_t channels,
+                   int64_t columns, int64_t transpose, const float* bias, void* out) {
+  return guarded([&] {
+    const Blocks weight(bytes, type, channels, columns);
+    if (transpose) return linear(x, dtype, rows, weight, weight.kernels, bias, out);
+    multiply_floats<true>(x, dtype, rows, weight, bias, out);
+  });
+}
+
+KERNEL ggml_dequantize(const Byte* bytes, int64_t type, int64_t size, void* out, Dtype dtype) {
+  return guarded([&] {
+    const Blocks weight(bytes, type, 1, size);
+    with_element(dtype, [&]<class Element>() {
+      for_each_row(divide_up(size, kTile), kTile, [&](int64_t index) {
+        const Range part = part_of(size, index, kTile);
+        alignas(64) float values[kTile];
+        weight.decode({0, 1}, part, values);
+        for (int64_t i = 0; i < part.size(); i += kLanes) {
+          store(static_cast<Element*>(out) + part.start + i, load(values + i, kWhole), kWhole);
+        }
+      });
+    });
+  });
+}
+
+}  // namespace torchspill

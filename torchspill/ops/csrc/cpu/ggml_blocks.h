@@ -1,0 +1,260 @@
+// GGML's block formats. quant/formats.py describes the same layouts.
+//
+// Each has decode(block, emit), which calls emit(index, values) for every vector of the block, in any order.
+// Blocks are read as bytes, since they need not be aligned.
+#pragma once
+
+#include "convert.h"
+
+namespace torchspill::ggml {
+
+using Byte = uint8_t;
+
+template <class Word>
+INLINE Word word_at(const Byte* at) {
+  Word word;
+  std::memcpy(&word, at, sizeof word);
+  return word;
+}
+
+INLINE Ints bytes_at(const Byte* at) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepu8_epi32(read<__m128i>(at, kWhole)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(word_at<int64_t>(at))));
+#else
+  return load(reinterpret_cast<const int8_t*>(at), kWhole) & 0xff;
+#endif
+}
+
+INLINE Floats signed_bytes_at(const Byte* at) { return to_floats(load(reinterpret_cast<const int8_t*>(at), kWhole)); }
+
+// A float16, in every lane.
+INLINE Floats half_at(const Byte* at) {
+  HalfBits copies = word_at<uint16_t>(at) - HalfBits{};
+  return load(reinterpret_cast<const Float16*>(&copies), kWhole);
+}
+
+template <class Body, int... kLane>
+INLINE Ints by_lane(Body body, std::integer_sequence<int, kLane...>) { return Ints{body(kLane)...}; }
+
+template <class Body>
+INLINE Ints by_lane(Body body) { return by_lane(body, std::make_integer_sequence<int, kLanes>{}); }
+
+// Turns codes of kBits into scale * (code - kZero), plus an offset if there is one.
+template <int kBits, int kZero = 0>
+class Levels {
+ public:
+  INLINE explicit Levels(Floats scale) : first_(kInTable ? scale * all() : scale), second_(scale * -float(kZero)) {}
+  INLINE Levels(Floats scale, Floats offset) : first_(kInTable ? multiply_add(scale, all(), offset) : scale), second_(offset) {}
+
+  // Of codes with nothing above their bits.
+  INLINE Floats of(Ints codes) const {
+#if defined(__AVX512F__)
+    if constexpr (kInTable) return _mm512_permutexvar_ps(__m512i(codes), first_);
+#endif
+    return multiply_add(to_floats(codes), first_, second_);
+  }
+
+  INLINE Floats of_low_bits(Ints bytes) const { return of(kInTable ? bytes : bytes & kMask); }
+
+ private:
+  static constexpr int kMask = (1 << kBits) - 1;
+  // Where one vector holds every level, a shuffle looks them up.
+  static constexpr bool kInTable = kLanes == 16 && kBits <= 4;
+  static INLINE Floats all() { return to_floats(by_lane([](int lane) { return (lane & kMask) - kZero; })); }
+
+  Floats first_, second_;  // The table, or the scale and the offset.
+};
+
+// Moves bit `from` of each lane to bit `to`, with `count` - 1 bits above it, and clears the others.
+INLINE Ints move_bits(Ints lanes, int from, int to, int count = 1) {
+  return (from > to ? lanes >> (from - to) : lanes << (to - from)) & (((1 << count) - 1) << to);
+}
+
+// --- Blocks of 32, with one scale ---
+
+template <int kId, int kBits, bool kHasOffset>
+struct NibbleBlock {
+  static constexpr int kHighAt = kHasOffset ? 4 : 2, kLowAt = kHighAt + (kBits == 5 ? 4 : 0);
+  static constexpr int kType = kId, kSize = 32, kBytes = kLowAt + 16;
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    using Scaled = Levels<kBits, kHasOffset ? 0 : 1 << (kBits - 1)>;
+    const Scaled levels = kHasOffset ? Scaled(half_at(block), half_at(block + 2)) : Scaled(half_at(block));
+    UNROLL for (int i = 0; i < 16; i += kLanes) {
+      const Ints bytes = bytes_at(block + kLowAt + i);
+      if constexpr (kBits == 4) {
+        emit(i, levels.of_low_bits(bytes));
+        emit(16 + i, levels.of(bytes >> 4));
+      } else {
+        const Ints high = splat(word_at<int32_t>(block + kHighAt));
+        auto with_fifth_bits = [&](Ints low, int first) INLINED {
+          const Ints bit = by_lane([=](int lane) { return int32_t(1u << (first + lane)); });
+          return (high & bit) == bit ? low | 16 : low;
+        };
+        emit(i, levels.of(with_fifth_bits(bytes & 15, i)));
+        emit(16 + i, levels.of(with_fifth_bits(bytes >> 4, 16 + i)));
+      }
+    }
+  }
+};
+
+using Q4_0 = NibbleBlock<2, 4, false>;
+using Q4_1 = NibbleBlock<3, 4, true>;
+using Q5_0 = NibbleBlock<6, 5, false>;
+using Q5_1 = NibbleBlock<7, 5, true>;
+
+template <int kId, int kCodesAt>
+struct ByteBlock {
+  static constexpr int kType = kId, kSize = 32, kBytes = kCodesAt + 32;
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const Floats scale = half_at(block);
+    UNROLL for (int i = 0; i < 32; i += kLanes) emit(i, signed_bytes_at(block + kCodesAt + i) * scale);
+  }
+};
+
+using Q8_0 = ByteBlock<8, 2>;
+using Q8_1 = ByteBlock<9, 4>;
+
+// --- Blocks of 256, with a small scale for each part ---
+
+// A block's 16 small numbers. They are kept in memory, from where a broadcast costs no shuffle.
+class Sixteen {
+ public:
+  // values(i) gives a vector of them, from the one at i.
+  template <class Values>
+  INLINE explicit Sixteen(Values values) {
+    UNROLL for (int i = 0; i < 16; i += kLanes) store(held_ + i, values(i), kWhole);
+    asm("" : "+m"(held_));
+  }
+  INLINE Floats operator[](int index) const { return splat(held_[index]); }
+
+ private:
+  alignas(4 * kLanes) float held_[16];
+};
+
+// Four words, as 16 bytes.
+struct Words {
+  uint32_t __attribute__((vector_size(16))) words;
+  INLINE Ints bytes_from(int index) const { return bytes_at(reinterpret_cast<const Byte*>(&words) + index); }
+};
+
+struct Q2_K {
+  static constexpr int kType = 10, kSize = 256, kBytes = 84;
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const Sixteen scales([=](int i) INLINED { return half_at(block + 80) * to_floats(bytes_at(block + i) & 15); });
+    const Sixteen offsets([=](int i) INLINED { return -half_at(block + 82) * to_floats(bytes_at(block + i) >> 4); });
+    UNROLL for (int i = 0; i < 64; i += kLanes) {
+      const Ints bytes = bytes_at(block + 16 + i);
+      UNROLL for (int pair = 0; pair < 4; ++pair) {
+        const int at = i / 32 * 128 + pair * 32 + i % 32;
+        emit(at, Levels<2>(scales[at / 16], offsets[at / 16]).of_low_bits(bytes >> 2 * pair));
+      }
+    }
+  }
+};
+
+struct Q3_K {
+  static constexpr int kType = 11, kSize = 256, kBytes = 110;
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const uint32_t a = word_at<uint32_t>(block + 96), b = word_at<uint32_t>(block + 100), tops = word_at<uint32_t>(block + 104);
+    auto join = [](uint32_t low, uint32_t top) INLINED { return (low & 0x0f0f0f0f) | (top & 0x03030303) << 4; };
+    const Words small{{join(a, tops), join(b, tops >> 2), join(a >> 4, tops >> 4), join(b >> 4, tops >> 6)}};
+    const Sixteen scales([&](int i) INLINED { return half_at(block + 108) * to_floats(small.bytes_from(i) - 32); });
+    UNROLL for (int i = 0; i < 64; i += kLanes) {
+      const Ints low = bytes_at(block + 32 + i), high = bytes_at(block + i % 32);
+      UNROLL for (int pair = 0; pair < 4; ++pair) {
+        const int at = i / 32 * 128 + pair * 32 + i % 32;
+        emit(at, Levels<3, 4>(scales[at / 16]).of(move_bits(low, 2 * pair, 0, 2) | move_bits(high, at / 32, 2)));
+      }
+    }
+  }
+};
+
+template <int kId, int kBits>
+struct NibbleSuperBlock {
+  static constexpr int kLowAt = kBits == 5 ? 48 : 16;
+  static constexpr int kType = kId, kSize = 256, kBytes = kLowAt + 128;
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    // Eight scales and eight minimums, of 6 bits. The last four of each have their top bits in the first four.
+    const uint32_t a = word_at<uint32_t>(block + 4), b = word_at<uint32_t>(block + 8), rest = word_at<uint32_t>(block + 12);
+    auto join = [](uint32_t low, uint32_t top) INLINED { return (low & 0x0f0f0f0f) | (top >> 2 & 0x30303030); };
+    const Words small{{a & 0x3f3f3f3f, join(rest, a), b & 0x3f3f3f3f, join(rest >> 4, b)}};
+    const Sixteen both([&](int i) INLINED {
+      const Ints is_scale = by_lane([=](int lane) { return i + lane < 8; });
+      return (is_scale ? half_at(block) : -half_at(block + 2)) * to_floats(small.bytes_from(i));
+    });
+    UNROLL for (int part = 0; part < 8; part += 2) {
+      const Levels<kBits> even(both[part], both[8 + part]), odd(both[part + 1], both[9 + part]);
+      UNROLL for (int i = 0; i < 32; i += kLanes) {
+        const Ints bytes = bytes_at(block + kLowAt + 16 * part + i);
+        if constexpr (kBits == 4) {
+          emit(32 * part + i, even.of_low_bits(bytes));
+          emit(32 * part + 32 + i, odd.of(bytes >> 4));
+        } else {
+          const Ints high = bytes_at(block + 16 + i);
+          emit(32 * part + i, even.of((bytes & 15) | move_bits(high, part, 4)));
+          emit(32 * part + 32 + i, odd.of((bytes >> 4) | move_bits(high, part + 1, 4)));
+        }
+      }
+    }
+  }
+};
+
+using Q4_K = NibbleSuperBlock<12, 4>;
+using Q5_K = NibbleSuperBlock<13, 5>;
+
+struct Q6_K {
+  static constexpr int kType = 14, kSize = 256, kBytes = 210;
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const Sixteen scales([=](int i) INLINED { return half_at(block + 208) * signed_bytes_at(block + 192 + i); });
+    UNROLL for (int i = 0; i < 128; i += kLanes) {
+      const Ints low = bytes_at(block + i), high = bytes_at(block + 128 + i / 64 * 32 + i % 32);
+      UNROLL for (int nibble = 0; nibble < 2; ++nibble) {
+        const int at = i / 64 * 128 + nibble * 64 + i % 64;
+        const Ints codes = (nibble ? low >> 4 : low & 15) | move_bits(high, at % 128 / 32 * 2, 4, 2);
+        emit(at, to_floats(codes - 32) * scales[at / 16]);
+      }
+    }
+  }
+};
+
+struct Q8_K {
+  static constexpr int kType = 15, kSize = 256, kBytes = 292;
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const Floats scale = splat(word_at<float>(block));
+    UNROLL for (int i = 0; i < 64; i += kLanes) {
+      UNROLL for (int at = i; at < 256; at += 64) emit(at, signed_bytes_at(block + 4 + at) * scale);
+    }
+  }
+};
+
+template <class... Block, class Body>
+bool with_one_of(int64_t type, Body body) {
+  return ((type == Block::kType && (body.template operator()<Block>(), true)) || ...);
+}
+
+// Calls body<Block>() for the format with this GGML id. False if there is none.
+template <class Body>
+bool with_block(int64_t type, Body body) {
+  return with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(type, body);
+}
+
+static_assert(Q4_0::kBytes == 18 && Q4_1::kBytes == 20 && Q5_0::kBytes == 22 && Q5_1::kBytes == 24);
+static_assert(Q8_0::kBytes == 34 && Q8_1::kBytes == 36 && Q4_K::kBytes == 144 && Q5_K::kBytes == 176);
+
+}  // namespace torchspill::ggml

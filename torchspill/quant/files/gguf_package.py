@@ -1,0 +1,115 @@
+"""The gguf package's reader and writer, and the private methods of theirs that are overridden.
+
+The reader trusts counts, so a damaged file can keep it looping for ever. It also makes several arrays for each
+item of a list, which takes a vocabulary hundreds of megabytes, and it has the wrong size for Q8_1.
+"""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from torchspill.quant.files import gguf_values as values
+
+_DEEPEST_ARRAY = 16
+_MOST_DIMENSIONS = 64
+# A key and a tensor's entry take at least this much.
+_LEAST_ENTRY_BYTES = 13
+
+
+class Reader(gguf.GGUFReader):
+    """``metadata`` has Python values, and ``entries`` each tensor's name, shape, type id and place in the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.metadata: dict[str, Any] = {}
+        self.entries: list[tuple[str, tuple[int, ...], int, int]] = []
+        self._values: list[Any] = []
+        self._names: set[str] = set()
+        super().__init__(path)
+
+    def _check_room(self, offset: int, nbytes: int) -> None:
+        if int(offset) + nbytes > len(self.data):
+            raise ValueError(
+                f"it needs {nbytes:,} bytes at {offset:,}, but has only {len(self.data):,} in all"
+            )
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        self._check_room(offset, int(count) * np.dtype(dtype).itemsize)
+        return super()._get(offset, dtype, count, override_order)
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        if self.endianess != gguf.GGUFEndian.LITTLE:
+            raise ValueError("it is big-endian")
+        self._check_room(offs, int(count) * _LEAST_ENTRY_BYTES)
+        built_in = len(self.fields)
+        end: int = super()._build_fields(offs, count)
+        self.metadata = dict(zip(list(self.fields)[built_in:], self._values, strict=True))
+        return end
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        value, end = self._value_at(memoryview(self.data), orig_offs, int(raw_type), depth=0)
+        self._values.append(value)
+        if raw_type == values.ARRAY:
+            return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
+        return super()._get_field_parts(orig_offs, raw_type)
+
+    def _value_at(self, data: memoryview, at: int, kind: int, depth: int) -> tuple[Any, int]:
+        if kind in values.NUMBERS:
+            found = self._get(at, values.NUMBERS[kind])
+            return values.number(found.item(), kind), at + found.nbytes
+        if kind == values.STRING:
+            (length,) = struct.unpack_from("<Q", data, at)
+            self._check_room(at + 8, length)
+            return str(data[at + 8 : at + 8 + length], "utf-8", "surrogateescape"), at + 8 + length
+        if kind != values.ARRAY:
+            raise ValueError(f"its metadata has a value of the unknown type {kind}")
+        if depth == _DEEPEST_ARRAY:
+            raise ValueError(f"its metadata has arrays over {depth} deep")
+        item_kind, count = struct.unpack_from("<IQ", data, at)
+        at += 12
+        if item_kind in values.NUMBERS:
+            found = self._get(at, values.NUMBERS[item_kind], count)
+            return values.array(found.tolist(), item_kind), at + found.nbytes
+        self._check_room(at, 8 * count)
+        items = []
+        for _ in range(count):
+            item, at = self._value_at(data, at, item_kind, depth + 1)
+            items.append(item)
+        return values.array(items, item_kind), at
+
+    def _build_tensor_info(self, offs: int, count: int) -> Any:
+        self._check_room(offs, int(count) * _LEAST_ENTRY_BYTES)
+        return super()._build_tensor_info(offs, count)
+
+    def _get_tensor_info_field(self, orig_offs: int) -> Any:
+        """Checked as they come, so that a wrong count does not run on through the weights."""
+        field = super()._get_tensor_info_field(orig_offs)
+        _, _, _, sizes, type_id, offset = field.parts
+        if len(sizes) > _MOST_DIMENSIONS or int(offset[0]) > len(self.data) or field.name in self._names:
+            raise ValueError(
+                f"the entry of the tensor {field.name[:100]!r} is repeated, or points past the end"
+            )
+        self._names.add(field.name)
+        self.entries.append((field.name, tuple(sizes.tolist()[::-1]), int(type_id[0]), int(offset[0])))
+        return field
+
+    def _build_tensors(self, start_offs: int, fields: Any) -> None:
+        self.entries = [(*described, int(start_offs) + offset) for *described, offset in self.entries]  # type: ignore[misc]
+
+
+class Writer(gguf.GGUFWriter):
+    """Takes any value of gguf_values.py: empty and nested arrays too."""
+
+    def __init__(self) -> None:
+        super().__init__(None, "")
+
+    def _pack_val(self, val: Any, vtype: Any, add_vtype: bool, sub_type: Any = None) -> bytes:
+        if vtype == values.STRING:
+            val = val.encode("utf-8", "surrogateescape")
+        if vtype != values.ARRAY:
+            return super()._pack_val(val, vtype, add_vtype)  # type: ignore[no-any-return]
+        kind = gguf.GGUFValueType(values.item_kind_of(val))
+        head = (struct.pack("<I", vtype) if add_vtype else b"") + struct.pack("<IQ", kind, len(val))
+        return head + b"".join(self._pack_val(item, kind, add_vtype=False) for item in val)

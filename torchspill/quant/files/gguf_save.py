@@ -1,0 +1,81 @@
+"""Writes a GGUF file, a piece of a tensor at a time."""
+
+import os
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchspill._optional import require
+from torchspill.errors import OperandError, OperandTypeError
+from torchspill.quant.files.atomic import check_saveable, replacing
+from torchspill.quant.files.gguf_load import PLAIN_TYPES
+from torchspill.quant.files.gguf_values import kind_of
+from torchspill.quant.formats import stored_format
+from torchspill.quant.packed import PackedTensor
+from torchspill.quant.pieces import ordinary_copy, pieces
+from torchspill.quant.qtensor import QTensor
+
+_TYPE_IDS = {dtype: type_id for type_id, dtype in PLAIN_TYPES.items()}
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+def save_gguf(
+    path: str | os.PathLike[str], tensors: Mapping[str, Tensor], metadata: Mapping[str, Any] | None = None
+) -> None:
+    """Saves ordinary, paged and GGML-quantized tensors. A failure leaves an earlier file as it was.
+
+    In ``metadata``, an int is saved as uint32 if it fits (int32 in a list), and a float as float32. Values from
+    ``load_gguf``, and NumPy's, keep their types.
+    """
+    gguf = require("gguf", "save_gguf")
+    from torchspill.quant.files.gguf_package import Writer
+
+    check_saveable(tensors)
+    writer = Writer()
+    for key, value in (metadata or {}).items():
+        try:
+            if not isinstance(key, str):
+                raise TypeError("its key must be a str")
+            kind = gguf.GGUFValueType(kind_of(value))
+            writer._pack_val(value, kind, add_vtype=False)  # So that an error names its key.
+        except (TypeError, ValueError, OverflowError, struct.error) as error:
+            raise OperandTypeError(f"Cannot save the metadata {key!r}: {error}.") from error
+        if key == "general.alignment":
+            if kind != gguf.GGUFValueType.UINT32 or value < 8 or value & (value - 1):
+                raise OperandError(f"{key} must be a uint32 power of two, 8 or more, not {value!r}.")
+            writer.data_alignment = int(value)
+        writer.add_key_value(key, value, kind)
+    stored = {name: _as_stored(name, tensor) for name, tensor in tensors.items()}
+    for name, (data, type_id) in stored.items():
+        kind = gguf.GGMLQuantizationType(type_id)
+        writer.add_tensor_info(name, tuple(tensors[name].shape), np.dtype(np.void), data.nbytes, kind)
+
+    with replacing(path) as partial:
+        try:
+            writer.write_header_to_file(partial)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            (file,) = writer.fout
+            for data, _ in stored.values():
+                writer.write_padding(file, file.tell())
+                column = data[:, None] if data.dim() == 1 else data
+                for index in pieces(column.shape, _ELEMENTS_AT_ONCE):
+                    file.write(ordinary_copy(column[index]).cpu().view(-1).view(torch.uint8).numpy())
+            writer.write_padding(file, file.tell())
+        finally:
+            writer.close()
+
+
+def _as_stored(name: str, tensor: Tensor) -> tuple[Tensor, int]:
+    if isinstance(tensor, QTensor) and not tensor._transposed:
+        return tensor.qdata, stored_format(tensor.ggml_dtype).ggml_id
+    if isinstance(tensor, PackedTensor) or tensor.dtype not in _TYPE_IDS:
+        kind = tensor.dtype
+        if isinstance(tensor, PackedTensor):
+            kind = f"{'transposed ' * tensor._transposed}{tensor.format}"  # type: ignore[assignment]
+        raise OperandTypeError(f"Cannot save {name!r}: GGUF has no type for {kind}. Use save_safetensors.")
+    return tensor.detach(), _TYPE_IDS[tensor.dtype]

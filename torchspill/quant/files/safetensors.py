@@ -1,0 +1,111 @@
+"""safetensors files that keep quantized tensors. docs/quantization.md gives the format."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchspill._optional import require
+from torchspill.errors import FormatError, OperandError, OperandTypeError, TorchspillError
+from torchspill.quant.files.atomic import check_saveable, replacing
+from torchspill.quant.packed import PackedTensor
+from torchspill.quant.qtensor import QTensor
+from torchspill.quant.scaled import ScaledTensor
+
+METADATA_KEY = "torchspill.quantized"
+_VERSION = 1
+_CLASSES: dict[str, type[PackedTensor]] = {"QTensor": QTensor, "ScaledTensor": ScaledTensor}
+
+
+def _part_names(name: str, cls: type[PackedTensor]) -> list[str]:
+    """With a suffix, so that a reader that knows nothing of this cannot take the bytes for the weights."""
+    return [f"{name}:{part}" for part in cls._PARTS]
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]) -> None:
+    """Saves ordinary, paged and quantized tensors. A failure leaves an earlier file as it was."""
+    safetensors = require("safetensors", "save_safetensors")
+    check_saveable(tensors)
+    stored: dict[str, Tensor] = {}
+    described = {}
+    for name, tensor in tensors.items():
+        parts = {name: tensor}
+        if isinstance(tensor, PackedTensor):
+            parts = dict(zip(_part_names(name, type(tensor)), tensor.parts(), strict=True))
+            described[name] = {"class": type(tensor).__name__, "dtype": _dtype_name(tensor.dtype)}
+            described[name] |= dict(zip(tensor._SETTINGS, tensor._settings(), strict=True))
+            described[name] |= {"transposed": tensor._transposed}  # type: ignore[dict-item]
+        if clashes := stored.keys() & parts.keys():
+            raise OperandError(
+                f"Cannot save {clashes.pop()!r}: a part of a quantized tensor has that name too."
+            )
+        stored |= {
+            key: part.detach().cpu().resolve_conj().resolve_neg().contiguous() for key, part in parts.items()
+        }
+    metadata = {"format": "pt"}
+    if described:
+        metadata[METADATA_KEY] = json.dumps({"version": _VERSION, "tensors": described})
+
+    # The package reads each tensor from its address. A paged tensor's is good until the next op on it.
+    specs = {}
+    for name, data in stored.items():
+        address, dtype = data.detach().data_ptr(), _dtype_name(data.dtype)
+        try:
+            specs[name] = safetensors.TensorSpec(
+                dtype=dtype, shape=data.shape, data_ptr=address, data_len=data.nbytes
+            )
+        except safetensors.SafetensorError as error:
+            raise OperandTypeError(f"Cannot save {name!r}: {error}") from error
+    with replacing(path) as partial:
+        try:
+            safetensors.serialize_file(specs, partial, metadata=metadata)
+        except safetensors.SafetensorError as error:
+            code = re.search(r"os error (\d+)", str(error))
+            raise OSError(code and int(code[1]), str(error)) from error
+
+
+def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """Any safetensors file. Its tensors are mapped, and read when they are used."""
+    safetensors = require("safetensors", "load_safetensors")
+    with open(path, "rb"):  # For Python's own errors, which name the path.
+        pass
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            description = (file.metadata() or {}).get(METADATA_KEY)
+        return tensors if description is None else _assemble(tensors, json.loads(description))
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+    ) as error:
+        cause = error if isinstance(error, TorchspillError | safetensors.SafetensorError) else repr(error)
+        raise FormatError(f"Cannot read {os.fspath(path)}: {cause}. Download or save it again.") from error
+
+
+def _assemble(tensors: dict[str, Tensor], description: Any) -> dict[str, Tensor]:
+    if description["version"] != _VERSION:
+        raise FormatError(
+            f"its quantized tensors have version {description['version']!r}, from a newer torchspill"
+        )
+    for name, entry in description["tensors"].items():
+        cls = _CLASSES[entry["class"]]
+        arguments = [tensors.pop(part) for part in _part_names(name, cls)] + [
+            entry[key] for key in cls._SETTINGS
+        ]
+        try:
+            tensors[name] = cls(*arguments, vars(torch).get(entry["dtype"]), entry["transposed"])
+        except TorchspillError as error:
+            raise FormatError(f"the tensor {name!r}: {error}".rstrip(".")) from error
+    return tensors

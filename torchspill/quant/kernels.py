@@ -1,0 +1,145 @@
+"""The ops on packed blocks: a product that never holds the dense weight, and dequantization."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchspill.errors import OperandError
+from torchspill.ops import native
+from torchspill.ops.ggml import GGMLBuilder
+from torchspill.ops.operands import FLOATS, check_device, check_dtype, check_rows, check_tensors, check_vector
+from torchspill.ops.quantized.codes import tiles
+from torchspill.ops.quantized.weight_only import without_autocast
+from torchspill.ops.registry import Op, is_plain
+from torchspill.quant.blocks import decode
+from torchspill.quant.formats import Format, stored_format
+
+_OP = "A product with a QTensor"
+_VALUES_AT_ONCE = 1 << 20
+
+
+def dense_shape(qdata: Tensor, format: Format) -> tuple[int, ...]:
+    check_dtype("QTensor", "qdata", qdata.dtype, (torch.uint8,))
+    shape = qdata.shape
+    if not shape or shape[-1] % format.nbytes:
+        raise OperandError(
+            f"QTensor: rows of {format.name} are blocks of {format.nbytes} bytes, but qdata has shape {list(shape)}."
+        )
+    return (*shape[:-1], shape[-1] // format.nbytes * format.block)
+
+
+def multiply(x: Tensor, qdata: Tensor, bias: Tensor | None, format: Format, transpose: bool) -> Tensor:
+    """``x`` times the weight or its transpose, plus ``bias``, in the dtype of ``x``."""
+    if is_plain(x, qdata, x if bias is None else bias):
+        return _matmul_op.directly(x, qdata, bias, format.name, transpose)  # type: ignore[no-any-return]
+    check_tensors(_OP, x=x, qdata=qdata, **({} if bias is None else {"bias": bias}))
+    return _matmul_op(x, qdata, bias, format.name, transpose)  # type: ignore[no-any-return]
+
+
+def dequantize(qdata: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    return _dequantize_op(qdata, format.name, dtype if dtype in FLOATS else torch.float32).to(dtype)  # type: ignore[no-any-return]
+
+
+def _kernels_for(tensor: Tensor, format: Format) -> native.Kernels | None:
+    return native.kernels_for(GGMLBuilder, tensor) if format.planes else None
+
+
+def _checked(
+    x: Tensor, qdata: Tensor, bias: Tensor | None, format: Format, transpose: bool
+) -> tuple[int, ...]:
+    """The weight's shape."""
+    shape = dense_shape(qdata, format)
+    check_rows(_OP, "the input", x)
+    check_device(_OP, "the weight", qdata, x)
+    if len(shape) != 2:
+        raise OperandError(f"{_OP}: the weight must have two dimensions, not shape {list(shape)}.")
+    if x.shape[-1] != shape[transpose]:
+        raise OperandError(
+            f"{_OP}: for a weight of shape {list(shape)}, the input must have shape "
+            f"[..., {shape[transpose]}], not {list(x.shape)}."
+        )
+    if bias is not None:
+        check_vector(_OP, "the bias", bias, shape[not transpose], x)
+    return shape
+
+
+def _matmul_fake(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+    shape = _checked(x, qdata, bias, stored_format(name), transpose)
+    return x.new_empty((*x.shape[:-1], shape[not transpose]))
+
+
+def _matmul_reference(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+    format, values = stored_format(name), x.float()
+    shape = _checked(x, qdata, bias, format, transpose)
+    out = values.new_zeros((*x.shape[:-1], shape[not transpose]))
+    with without_autocast(x):
+        for tile in tiles(*shape):
+            dense = _dequantize_reference(qdata[tile], format, torch.float32)
+            if transpose:
+                out[..., tile] = values @ dense.t()
+            else:
+                out += values[..., tile] @ dense
+    return (out if bias is None else out + bias.float()).to(x.dtype)
+
+
+def _matmul(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+    format = stored_format(name)
+    kernels = _kernels_for(x, format)
+    if kernels is None:
+        return _matmul_reference(x, qdata, bias, name, transpose)
+    shape, leading = _checked(x, qdata, bias, format, transpose), x.shape[:-1]
+    out = native.new_output((*leading, shape[not transpose]), x.dtype)
+    inputs = x.contiguous(), x.dtype, math.prod(leading), qdata.contiguous(), format.ggml_id
+    kernels._call(
+        "ggml_matmul", *inputs, *shape, transpose, None if bias is None else native.as_floats(bias), out
+    )
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, qdata, bias, ctx.format, ctx.transpose = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(qdata)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    for_x, _, for_bias, *_ = ctx.needs_input_grad
+    grad_x = _matmul_op(grad, *ctx.saved_tensors, None, ctx.format, not ctx.transpose) if for_x else None
+    grad_bias = grad.float().sum_to_size(grad.shape[-1]).to(ctx.bias_dtype) if for_bias else None
+    return grad_x, None, grad_bias, None, None
+
+
+def _dequantize_reference(qdata: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    out = qdata.new_empty(dense_shape(qdata, format), dtype=dtype)
+    blocks, values = qdata.reshape(-1, format.nbytes), out.view(-1, format.block)
+    for start in range(0, len(blocks), step := _VALUES_AT_ONCE // format.block):
+        values[start : start + step] = decode(blocks[start : start + step], format)
+    return out
+
+
+def _dequantize(qdata: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+    format = stored_format(name)
+    check_dtype("dequantize", "dtype", dtype)
+    kernels = _kernels_for(qdata, format)
+    if kernels is None:
+        return _dequantize_reference(qdata, format, dtype)
+    out = native.new_output(dense_shape(qdata, format), dtype)
+    kernels._call("ggml_dequantize", qdata.contiguous(), format.ggml_id, out.numel(), out, dtype)
+    return out
+
+
+_matmul_op = Op(
+    "ggml_matmul(Tensor x, Tensor qdata, Tensor? bias, str format, bool transpose) -> Tensor",
+    _matmul,
+    _matmul_fake,
+    save=_save,
+    backward=_gradients,
+    transformable=_matmul_reference,
+)
+_dequantize_op = Op(
+    "ggml_dequantize(Tensor qdata, str format, ScalarType dtype) -> Tensor",
+    _dequantize,
+    lambda qdata, name, dtype: qdata.new_empty(dense_shape(qdata, stored_format(name)), dtype=dtype),
+)

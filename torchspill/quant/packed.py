@@ -1,0 +1,310 @@
+"""What quantized tensors share: each looks like a frozen float tensor, and multiplies without expanding.
+
+``F.linear``, ``matmul`` and ``F.embedding`` are caught as functions, before autocast would copy the weight. Code
+that reaches a product another way is caught at ``mm`` and ``addmm``. Any other op gets a dequantized copy.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torchspill import _torch_private as private
+from torchspill.errors import OperandError, TorchspillError
+from torchspill.quant.pieces import Index, pieces
+
+aten = torch.ops.aten
+_VALUES_AT_ONCE = 1 << 20
+
+
+class PackedTensor(Tensor):
+    """``_transposed`` marks the transpose of the matrix that is stored. The subclass's methods ignore it."""
+
+    #: The attributes that hold its tensors, and then those that say how to read them.
+    _PARTS: ClassVar[tuple[str, ...]]
+    _SETTINGS: ClassVar[tuple[str, ...]]
+    qdata: Tensor
+    _transposed: bool
+
+    @classmethod
+    def _wrapper(cls, shape: tuple[int, ...], dtype: torch.dtype, qdata: Tensor, transposed: bool) -> Self:
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise OperandError(f"{cls.__name__}: dtype must be a floating-point dtype, not {dtype!r}.")
+        if transposed and len(shape) != 2:
+            raise OperandError(f"{cls.__name__}: only a matrix can be transposed, not shape {list(shape)}.")
+        size, strides = (shape[::-1], (1, shape[1])) if transposed else (shape, None)
+        self: Self = private.make_wrapper(cls, size, strides=strides, dtype=dtype, device=qdata.device)
+        self.qdata, self._transposed = qdata, bool(transposed)
+        return self
+
+    # --- For subclasses, whose constructors take the parts, the settings, dtype and transposed ---
+
+    @property
+    def format(self) -> str:
+        """The name that ``quantize_model`` knows it by."""
+        raise NotImplementedError
+
+    def _product(self, x: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
+        raise NotImplementedError
+
+    def _decode(self, index: Index, dtype: torch.dtype) -> Tensor:
+        """One of the ``pieces``, with a ``row_step`` of 2."""
+        raise NotImplementedError
+
+    def _gather(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def _encode_like(self, values: Tensor) -> "PackedTensor":
+        raise NotImplementedError
+
+    def _view(self, op: Any, args: tuple[Any, ...]) -> Tensor | None:
+        """A view that stays packed, if this one can."""
+        return None
+
+    # --- Shared ---
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """An ordinary tensor with the values."""
+        dense = self._decode((), dtype)
+        return dense.t() if self._transposed else dense
+
+    def matmul_t(self, lhs: Tensor) -> Tensor:
+        """``lhs`` times this matrix's transpose."""
+        return _linear(lhs, self)
+
+    def parts(self) -> list[Tensor]:
+        """The tensors that hold its bytes."""
+        return [getattr(self, name) for name in self._PARTS]
+
+    def _settings(self) -> list[Any]:
+        return [getattr(self, name) for name in self._SETTINGS]
+
+    def _map(
+        self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, transpose: bool = False
+    ) -> Self:
+        arguments = *map(change, self.parts()), *self._settings()
+        return type(self)(*arguments, dtype or self.dtype, self._transposed != transpose)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return list(self._PARTS), (*self._settings(), self.dtype, self._transposed)
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, *_: Any) -> Self:
+        return cls(*(parts[name] for name in cls._PARTS), *context)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if private.is_marked_parameter(self):
+            return torch.nn.Parameter, (self.detach(), False)
+        return type(self), (*self.parts(), *self._settings(), self.dtype, self._transposed)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        result = memo[id(self)] = self._map(lambda part: copy.deepcopy(part, memo))
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        return result
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.format}, shape={list(self.shape)}, {self.dtype}, {self.device})"
+
+    def tolist(self) -> Any:
+        return self.dequantize(self.dtype).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize(self.dtype).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    # --- Frozen ---
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with private.without_subclass_functions():
+            handler = _FUNCTIONS.get(func)
+            result = NotImplemented if handler is None else handler(*args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if private.is_composite(func):  # Only under inference mode.
+            return private.run_composite(func, args, kwargs)
+        with torch.no_grad():
+            result = _dispatch(func, args, kwargs)
+        return _on_dense_copies(func, args, kwargs) if result is None else result
+
+
+def _frozen(tensor: PackedTensor) -> TorchspillError:
+    return TorchspillError(
+        f"A {tensor.format} tensor cannot be changed in place. Change what dequantize() gives, and quantize that. "
+        "To merge an adapter, first load the state dict into an unquantized model."
+    )
+
+
+# --- Functions ---
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _multiply(input, weight, bias, transpose=True)
+
+
+def _multiply(x: Any, weight: Any, bias: Tensor | None, transpose: bool) -> Any:
+    if not isinstance(weight, PackedTensor):
+        return NotImplemented
+    if isinstance(x, Tensor):
+        x = x.dequantize(x.dtype) if isinstance(x, PackedTensor) else x
+        if x.dtype is torch.float64:
+            dense = weight.dequantize(x.dtype)
+            return functional.linear(x, dense if transpose else dense.t(), bias)
+        if private.any_autocast() and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+    if isinstance(bias, PackedTensor):
+        bias = bias.dequantize()
+    return weight._product(x, bias, transpose != weight._transposed)
+
+
+def _matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
+    if options or not isinstance(other, PackedTensor) or other.dim() != 2:
+        return NotImplemented
+    return _multiply(input, other, None, transpose=False)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Any:
+    if (
+        rest
+        or options
+        or not isinstance(mat2, PackedTensor)
+        or mat1.dim() != 2
+        or input.shape != mat2.shape[1:]
+    ):
+        return NotImplemented
+    return _multiply(mat1, mat2, input, transpose=False)
+
+
+def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+    if isinstance(target, PackedTensor):
+        _assign(target, source)
+        return target
+    if target.shape != source.shape or (target.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    stored = target.t() if source._transposed else target
+    for index in pieces(stored.shape, _VALUES_AT_ONCE, row_step=2):
+        stored[index].copy_(source._decode(index, target.dtype))
+    return target
+
+
+def _assign(target: PackedTensor, source: Tensor) -> None:
+    """Like a copy between dtypes, this rounds the source to the target's format."""
+    alike = (
+        isinstance(source, PackedTensor)
+        and (type(source), source._settings(), source._transposed)
+        == (type(target), target._settings(), target._transposed)
+        and source.shape == target.shape
+    )
+    if not alike:
+        values = source.dequantize() if isinstance(source, PackedTensor) else torch.as_tensor(source)
+        values = (values if values.is_floating_point() else values.float()).expand(target.shape)
+        source = target._encode_like(values.t() if target._transposed else values)
+    assert isinstance(source, PackedTensor)
+    for old, new in zip(target.parts(), source.parts(), strict=True):
+        if old is not new:
+            old.copy_(new)
+
+
+def _set_data(target: Tensor, source: Tensor) -> None:
+    if type(target) is not type(source) or not isinstance(source, PackedTensor):
+        raise _frozen(target if isinstance(target, PackedTensor) else source)  # type: ignore[arg-type]
+    private.set_data(target, source)
+    for name in (*source._PARTS, *source._SETTINGS, "_transposed"):
+        setattr(target, name, getattr(source, name))
+
+
+def _set_item(target: Tensor, *_: Any) -> Any:
+    if isinstance(target, PackedTensor):
+        raise _frozen(target)
+    return NotImplemented
+
+
+def _refuse_address(tensor: PackedTensor) -> Any:
+    if torch.compiler.is_compiling():
+        return NotImplemented
+    raise TorchspillError(
+        f"A {tensor.format} tensor has no floats in memory to point at. Use its qdata, or dequantize(). "
+        "To save it, use torch.save or torchspill.quant.save_safetensors."
+    )
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    functional.linear: _linear,
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
+    torch.addmm: _addmm,
+    Tensor.copy_: _copy,
+    Tensor.data_ptr: _refuse_address,
+    Tensor.untyped_storage: _refuse_address,
+    Tensor.__setitem__: _set_item,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__set__: lambda *_: None,  # type: ignore[attr-defined]
+}
+
+
+# --- Ops ---
+
+
+def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """None where the op needs dense values."""
+    first = args[0]
+    if op is aten.mm.default or op is aten.addmm.default:
+        result = (_matmul if op is aten.mm.default else _addmm)(*args, **kwargs)
+        return None if result is NotImplemented else result
+    if not isinstance(first, PackedTensor):
+        return None
+    if op is aten.copy_.default:
+        _assign(first, args[1])
+        return first
+    if op is aten.embedding.default and first.dim() == 2 and not first._transposed:
+        return first._gather(args[1], first.dtype)
+    if op is aten.clone.default or op is aten._to_copy.default:
+        dtype, device = kwargs.get("dtype") or first.dtype, kwargs.get("device")
+        if not dtype.is_floating_point or (
+            first._transposed and kwargs.get("memory_format") is torch.contiguous_format
+        ):
+            return None
+        return first._map(lambda part: part.to(device or part.device, copy=True), dtype)
+    # A view of an ordinary tensor is an ordinary tensor, also under inference mode.
+    with torch.inference_mode(first.is_inference()):
+        if op is aten.detach.default or op is aten.alias.default:
+            return first._map(lambda part: part.detach())
+        if first.dim() == 2 and _transposes(op, args):
+            return first._map(lambda part: part.detach(), transpose=True)
+        return None if first._transposed else first._view(op, args)
+
+
+def _transposes(op: Any, args: tuple[Any, ...]) -> bool:
+    if op is aten.transpose.int:
+        return bool((args[1] - args[2]) % 2)
+    return op is aten.t.default or (op is aten.permute.default and args[1][0] % 2 == 1)
+
+
+def _on_dense_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    arguments = private.schema(op).arguments
+    written = {each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write}
+
+    def dense(name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [dense(name, item) for item in value]
+        if not isinstance(value, PackedTensor):
+            return value
+        if name in written:
+            raise _frozen(value)
+        with torch.inference_mode(value.is_inference()):
+            return value.dequantize(value.dtype)
+
+    positional = [dense(each.name, value) for each, value in zip(arguments, args, strict=False)]
+    return op(*positional, **{name: dense(name, value) for name, value in kwargs.items()})
