@@ -1,4 +1,4 @@
-"""Products with GGML's formats beside ggml, bitsandbytes and dense floats, and the K-quant encoders beside ggml's."""
+"""Products with GGML's formats beside ggml, bitsandbytes and dense floats; and the K-quant encoders."""
 
 import argparse
 import importlib.util
@@ -88,10 +88,9 @@ def encoder_cases(_arguments):
                 torch.stack([(q.dequantize() - w).norm() for q, w in zip(packed, weights, strict=True)])
             )
         overall, worst = errors[0].norm() / errors[1].norm(), (errors[0] / errors[1]).max()
+        verdict = "met" if worst <= 1.03 else "MISSED"
         timing = f"{seconds[0]:.1f} s, and ggml {seconds[1]:.1f} s on one thread"
-        print(
-            f"  {name}  {overall:.3f} in all, {worst:.3f} at worst  {'met' if worst <= 1.03 else 'MISSED'}  ({timing})"
-        )
+        print(f"  {name}  {overall:.3f} in all, {worst:.3f} at worst  {verdict}  ({timing})")
         yield worst <= 1.03
 
 

@@ -1,4 +1,4 @@
-"""examples/finetune.py, on a tiny model."""
+"""The examples, on a tiny model."""
 
 import re
 import subprocess
@@ -20,8 +20,8 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-def start(tiny_model, *options):
-    command = [sys.executable, ROOT / "examples" / "finetune.py", "--model", tiny_model, *options]
+def start(tiny_model, *options, example="finetune.py"):
+    command = [sys.executable, ROOT / "examples" / example, "--model", tiny_model, *options]
     command += ["--steps", "4", "--tokens", "64", "--lr", "0.003"]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -40,6 +40,18 @@ def test_the_loss_falls_and_equals_the_plain_runs(tiny_model, tmp_path):
     assert "Peak RSS" in paged and re.search(r"read [\d.]+ MiB", paged)
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert_same_bits(load(tmp_path / "paged").state_dict(), load(tmp_path / "plain").state_dict())
+
+
+def test_lora_follows_the_dequantized_run(tiny_model, tmp_path):
+    ways = [("--budget", "96KiB"), ("--dequantized",)]
+    runs = [start(tiny_model, *way, "--output", tmp_path / way[0], example="lora.py") for way in ways]
+    (paged, errors), (plain, _) = (run.communicate() for run in runs)
+    assert [run.returncode for run in runs] == [0, 0], errors
+    losses, expected = (
+        [float(loss) for loss in re.findall(r"\d\.\d{6}", output)] for output in (paged, plain)
+    )
+    assert losses == pytest.approx(expected, rel=1e-4) and len(losses) == 6 and losses[-1] < losses[-2]
+    assert re.search(r"read [\d.]+ MiB", paged) and (tmp_path / "--budget/adapter_model.safetensors").exists()
 
 
 def test_bad_input_is_one_line(tiny_model, tmp_path):

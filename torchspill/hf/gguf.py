@@ -1,4 +1,4 @@
-"""Turns a Llama-family GGUF file into a transformers config and a state dict, with the weights still packed."""
+"""Turns a Llama-family GGUF file into a transformers config and a state dict of packed weights."""
 
 import re
 import warnings
@@ -101,8 +101,8 @@ class GGUFModel:
             derived["mlp_bias"] = True
         if _ROPE_FACTORS in self._tensors or self._setting("rope.scaling.type") not in (None, "none"):
             warnings.warn(
-                f"{self.path} scales its rotary embedding. As in transformers, that is ignored, which harms long "
-                "inputs. Pass config= with the name of the original model.",
+                f"{self.path} scales its rotary embedding. As in transformers, that is ignored, which "
+                "harms long inputs. Pass config= with the name of the original model.",
                 stacklevel=4,
             )
         return derived | settings

@@ -6,7 +6,7 @@ from torchspill.nn.module import Module
 
 
 class Linear(Module, torch.nn.Linear):
-    """A frozen linear layer, whose weight may be quantized. ``trainable=True`` gives torch's usual parameters.
+    """A frozen linear layer, whose weight may be quantized. ``trainable=True`` gives it parameters.
 
     Otherwise the weight and the bias are buffers. A quantized weight is always frozen.
     """

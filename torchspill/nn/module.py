@@ -12,8 +12,8 @@ from torchspill.quant.packed import PackedTensor
 class Module(torch.nn.Module):
     """A ``torch.nn.Module`` where assigning a tensor registers a buffer.
 
-    A quantized tensor that is assigned or loaded stays quantized if its name is in ``_quantizable_buffers``, and
-    is dequantized elsewhere. That set may be given on the class or on the instance.
+    A quantized tensor that is assigned or loaded stays quantized if its name is in ``_quantizable_buffers``,
+    and is dequantized elsewhere. That set may be given on the class or on the instance.
     """
 
     _quantizable_buffers: set[str] = frozenset()  # type: ignore[assignment]

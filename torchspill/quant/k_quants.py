@@ -1,7 +1,7 @@
 """Fits K-quant blocks by least squares. The format fixes no rule for this, so the bytes differ from ggml's.
 
-Each part gets a step and an offset of its own, from a search over how far its levels stretch. Those are rounded
-to the block's small integers, and then the integers' neighbours are tried.
+Each part gets a step and an offset of its own, from a search over how far its levels stretch. Those are
+rounded to the block's small integers, and then the integers' neighbours are tried.
 
 Values are laid out [part's values, parts, blocks], so that every sum runs across contiguous blocks.
 """

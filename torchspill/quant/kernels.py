@@ -25,7 +25,8 @@ def dense_shape(qdata: Tensor, format: Format) -> tuple[int, ...]:
     shape = qdata.shape
     if not shape or shape[-1] % format.nbytes:
         raise OperandError(
-            f"QTensor: rows of {format.name} are blocks of {format.nbytes} bytes, but qdata has shape {list(shape)}."
+            f"QTensor: rows of {format.name} are blocks of {format.nbytes} bytes, "
+            f"but qdata has shape {list(shape)}."
         )
     return (*shape[:-1], shape[-1] // format.nbytes * format.block)
 

@@ -1,7 +1,7 @@
 """What quantized tensors share: each looks like a frozen float tensor, and multiplies without expanding.
 
-``F.linear``, ``matmul`` and ``F.embedding`` are caught as functions, before autocast would copy the weight. Code
-that reaches a product another way is caught at ``mm`` and ``addmm``. Any other op gets a dequantized copy.
+``F.linear``, ``matmul`` and ``addmm`` are caught as functions, before autocast would copy the weight. Code
+that reaches a product another way is caught at the ops, as embeddings are. Other ops get a dequantized copy.
 """
 
 import copy
@@ -141,8 +141,8 @@ class PackedTensor(Tensor):
 
 def _frozen(tensor: PackedTensor) -> TorchspillError:
     return TorchspillError(
-        f"A {tensor.format} tensor cannot be changed in place. Change what dequantize() gives, and quantize that. "
-        "To merge an adapter, first load the state dict into an unquantized model."
+        f"A {tensor.format} tensor cannot be changed in place. Change what dequantize() gives, and quantize "
+        "that. To merge an adapter, first load the state dict into an unquantized model."
     )
 
 
@@ -248,6 +248,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.copy_: _copy,
     Tensor.data_ptr: _refuse_address,
     Tensor.untyped_storage: _refuse_address,
+    Tensor.storage: _refuse_address,
     Tensor.__setitem__: _set_item,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: lambda *_: None,  # type: ignore[attr-defined]

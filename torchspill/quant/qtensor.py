@@ -74,7 +74,10 @@ torch.serialization.add_safe_globals([QTensor])
 
 
 def quantize(tensor: Tensor, name: str) -> QTensor:
-    """``tensor`` in the GGML format ``name``, such as "q4_0", "Q4_K" or "q4k". A paged tensor gives paged blocks."""
+    """``tensor`` in the GGML format ``name``, such as "q4_0", "Q4_K" or "q4k".
+
+    A paged tensor gives paged blocks.
+    """
     return quantize_named(tensor, format_named(name), "the tensor")
 
 
@@ -84,8 +87,8 @@ def quantize_named(tensor: Tensor, format: Format, name: str) -> QTensor:
     *leading, width = tensor.shape
     if width % format.block:
         raise OperandError(
-            f"Cannot quantize {name}, of shape {list(tensor.shape)}, to {format.name}: its last dimension must be "
-            f"a multiple of the block size, {format.block}."
+            f"Cannot quantize {name}, of shape {list(tensor.shape)}, to {format.name}: its last "
+            f"dimension must be a multiple of the block size, {format.block}."
         )
     like = tensor.qdata if isinstance(tensor, PackedTensor) else tensor.detach()
     qdata = like.new_empty((*leading, width // format.block * format.nbytes), dtype=torch.uint8)
@@ -94,8 +97,8 @@ def quantize_named(tensor: Tensor, format: Format, name: str) -> QTensor:
         blocks = encode(values.view(-1, format.block), format)
         if not are_finite(blocks, format):
             raise OperandError(
-                f"Cannot quantize {name} to {format.name}: a magnitude of {values.abs().max():.3g} is too large "
-                "for the format's float16. Scale it down, or use Q8_K or BF16."
+                f"Cannot quantize {name} to {format.name}: a magnitude of {values.abs().max():.3g} is "
+                "too large for the format's float16. Scale it down, or use Q8_K or BF16."
             )
         qdata[index].copy_(blocks.view(*values.shape[:-1], -1))
     return QTensor(qdata, format.name, tensor.dtype)

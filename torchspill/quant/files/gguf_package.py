@@ -1,7 +1,7 @@
 """The gguf package's reader and writer, and the private methods of theirs that are overridden.
 
-The reader trusts counts, so a damaged file can keep it looping for ever. It also makes several arrays for each
-item of a list, which takes a vocabulary hundreds of megabytes, and it has the wrong size for Q8_1.
+The reader trusts counts, so a damaged file can keep it looping for ever. It also makes several arrays for
+each item of a list, which takes a vocabulary hundreds of megabytes, and it has the wrong size for Q8_1.
 """
 
 import struct
@@ -20,7 +20,7 @@ _LEAST_ENTRY_BYTES = 13
 
 
 class Reader(gguf.GGUFReader):
-    """``metadata`` has Python values, and ``entries`` each tensor's name, shape, type id and place in the file."""
+    """``metadata`` has Python values, and ``entries`` each tensor's name, shape, type id and offset."""
 
     def __init__(self, path: Path) -> None:
         self.metadata: dict[str, Any] = {}

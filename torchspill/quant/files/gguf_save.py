@@ -28,8 +28,8 @@ def save_gguf(
 ) -> None:
     """Saves ordinary, paged and GGML-quantized tensors. A failure leaves an earlier file as it was.
 
-    In ``metadata``, an int is saved as uint32 if it fits (int32 in a list), and a float as float32. Values from
-    ``load_gguf``, and NumPy's, keep their types.
+    In ``metadata``, an int is saved as uint32 if it fits (int32 in a list), and a float as float32. Values
+    from ``load_gguf``, and NumPy's, keep their types.
     """
     gguf = require("gguf", "save_gguf")
     from torchspill.quant.files.gguf_package import Writer

@@ -14,18 +14,23 @@ __attribute__((noinline)) void decode_blocks(const Byte* block, int64_t size, fl
   }
 }
 
+// With 16 lanes, a table gives scaled values as cheaply as bare codes.
+template <class Block>
+constexpr bool kUsesDot = kLanes < 16 && requires { Block::kPrepared; };
+
 struct Blocks;
 
 template <class Block, int kRows>
-void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels, float* sums);
+INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels,
+                                   float* sums);
 
 struct Blocks final : Weight<float> {
   const Byte* bytes;
-  int64_t block_bytes, row_bytes;
+  int64_t type, block_bytes, row_bytes;
   void (*decode_run)(const Byte*, int64_t, float*);
   FewRowsKernel<Blocks> kernels[kRowsAtOnce];
 
-  Blocks(const Byte* bytes, int64_t type, int64_t rows, int64_t columns) : bytes(bytes) {
+  Blocks(const Byte* bytes, int64_t type, int64_t rows, int64_t columns) : bytes(bytes), type(type) {
     this->rows = rows, this->columns = columns;
     const bool known = ggml::with_block(type, [&]<class Block>() {
       column_step = Block::kSize, block_bytes = Block::kBytes, decode_run = decode_blocks<Block>;
@@ -34,6 +39,15 @@ struct Blocks final : Weight<float> {
     });
     if (!known) throw Status::kFailed;
     row_bytes = columns / column_step * block_bytes;
+  }
+
+  void prepare(float* x) const {
+    ggml::with_block(type, [&]<class Block>() {
+      if constexpr (kUsesDot<Block>) {
+        for (int64_t i = 0; i < columns / Block::kSize; ++i)
+          Block::prepare(x + i * Block::kSize, x + columns + i * Block::kPrepared);
+      }
+    });
   }
 
   void decode(Range down, Range across, float* tile) const override {
@@ -48,28 +62,38 @@ struct Blocks final : Weight<float> {
 };
 
 template <class Block, int kRows>
-void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels, float* sums) {
+INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels,
+                                   float* sums) {
   // Enough sums in flight to hide the latency of a multiply-add: from several channels, or from one block.
-  constexpr int kChannels = Block::kSize == 32 && kRows <= 2 ? 2 : 1;
-  constexpr int kChains = kRows > 2 ? 2 : 4 / kChannels;
-  constexpr int64_t kBytesAhead = 2048;
+  constexpr int kChannels = Block::kSize == 32 ? std::max(4 / kRows, 1) : 1;
+  constexpr int kChains = kUsesDot<Block> ? 1 : std::max(4 / kChannels / kRows, 2);
+  const int64_t ahead = std::max<int64_t>(kChannels * weight.row_bytes, 4096);
   for (int64_t channel = channels.start; channel < channels.stop; channel += kChannels) {
-    const Byte* block = weight.bytes + channel * weight.row_bytes;
-    const int64_t apart = channel + 1 < channels.stop ? weight.row_bytes : 0;
+    const Byte* blocks[kChannels];
+    UNROLL for (int c = 0; c < kChannels; ++c) {
+      blocks[c] = weight.bytes + std::min(channel + c, channels.stop - 1) * weight.row_bytes;
+    }
     Floats held[kChannels][kRows][kChains] = {};
-    for (const float *part = x, *end = x + weight.columns; part != end; part += Block::kSize, block += Block::kBytes) {
+    for (int64_t index = 0; index < weight.columns / Block::kSize; ++index) {
+      const float* part = x + index * Block::kSize;
       UNROLL for (int c = 0; c < kChannels; ++c) {
-        UNROLL for (int at = 0; at < Block::kBytes; at += 64) {
-          __builtin_prefetch(block + c * apart + at + (kChannels > 1 ? 2 * apart : kBytesAhead));
-        }
-        int emitted = 0;
-        Block::decode(block + c * apart, [&](int at, Floats values) INLINED {
+        const Byte* block = blocks[c] + index * Block::kBytes;
+        UNROLL for (int at = 0; at < Block::kBytes; at += 64) __builtin_prefetch(block + ahead + at, 0, 2);
+        if constexpr (kUsesDot<Block>) {
+          const float* prepared = x + weight.columns + index * Block::kPrepared;
           UNROLL for (int r = 0; r < kRows; ++r) {
-            Floats& sum = held[c][r][emitted % kChains];
-            sum = multiply_add(values, load(part + r * x_stride + at, kWhole), sum);
+            held[c][r][0] = Block::dot(block, part + r * x_stride, prepared + r * x_stride, held[c][r][0]);
           }
-          ++emitted;
-        });
+        } else {
+          int emitted = 0;
+          Block::decode(block, [&](int at, Floats values) INLINED {
+            UNROLL for (int r = 0; r < kRows; ++r) {
+              Floats& sum = held[c][r][emitted % kChains];
+              sum = multiply_add(values, load(part + r * x_stride + at, kWhole), sum);
+            }
+            ++emitted;
+          });
+        }
       }
     }
     UNROLL for (int c = 0; c < kChannels; ++c) {
@@ -84,8 +108,8 @@ void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, R
 }  // namespace
 
 // `x` times the transposed weight, plus a bias that may be null; or, without `transpose`, times the weight.
-KERNEL ggml_matmul(const void* x, Dtype dtype, int64_t rows, const Byte* bytes, int64_t type, int64_t channels,
-                   int64_t columns, int64_t transpose, const float* bias, void* out) {
+KERNEL ggml_matmul(const void* x, Dtype dtype, int64_t rows, const Byte* bytes, int64_t type,
+                   int64_t channels, int64_t columns, int64_t transpose, const float* bias, void* out) {
   return guarded([&] {
     const Blocks weight(bytes, type, channels, columns);
     if (transpose) return linear(x, dtype, rows, weight, weight.kernels, bias, out);

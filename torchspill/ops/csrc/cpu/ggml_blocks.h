@@ -1,6 +1,10 @@
 // GGML's block formats. quant/formats.py describes the same layouts.
 //
 // Each has decode(block, emit), which calls emit(index, values) for every vector of the block, in any order.
+// Where scaling each code would cost an op, the commonest formats also multiply by bare codes, and scale the
+// sums:
+//   prepare(x, prepared) works out kPrepared floats from a block's worth of an input;
+//   dot(block, x, prepared, sum) adds the product to `sum`.
 // Blocks are read as bytes, since they need not be aligned.
 #pragma once
 
@@ -27,7 +31,9 @@ INLINE Ints bytes_at(const Byte* at) {
 #endif
 }
 
-INLINE Floats signed_bytes_at(const Byte* at) { return to_floats(load(reinterpret_cast<const int8_t*>(at), kWhole)); }
+INLINE Floats signed_bytes_at(const Byte* at) {
+  return to_floats(load(reinterpret_cast<const int8_t*>(at), kWhole));
+}
 
 // A float16, in every lane.
 INLINE Floats half_at(const Byte* at) {
@@ -36,17 +42,23 @@ INLINE Floats half_at(const Byte* at) {
 }
 
 template <class Body, int... kLane>
-INLINE Ints by_lane(Body body, std::integer_sequence<int, kLane...>) { return Ints{body(kLane)...}; }
+INLINE Ints by_lane(Body body, std::integer_sequence<int, kLane...>) {
+  return Ints{body(kLane)...};
+}
 
 template <class Body>
-INLINE Ints by_lane(Body body) { return by_lane(body, std::make_integer_sequence<int, kLanes>{}); }
+INLINE Ints by_lane(Body body) {
+  return by_lane(body, std::make_integer_sequence<int, kLanes>{});
+}
 
 // Turns codes of kBits into scale * (code - kZero), plus an offset if there is one.
 template <int kBits, int kZero = 0>
 class Levels {
  public:
-  INLINE explicit Levels(Floats scale) : first_(kInTable ? scale * all() : scale), second_(scale * -float(kZero)) {}
-  INLINE Levels(Floats scale, Floats offset) : first_(kInTable ? multiply_add(scale, all(), offset) : scale), second_(offset) {}
+  INLINE explicit Levels(Floats scale)
+      : first_(kInTable ? scale * all() : scale), second_(scale * -float(kZero)) {}
+  INLINE Levels(Floats scale, Floats offset)
+      : first_(kInTable ? multiply_add(scale, all(), offset) : scale), second_(offset) {}
 
   // Of codes with nothing above their bits.
   INLINE Floats of(Ints codes) const {
@@ -62,7 +74,9 @@ class Levels {
   static constexpr int kMask = (1 << kBits) - 1;
   // Where one vector holds every level, a shuffle looks them up.
   static constexpr bool kInTable = kLanes == 16 && kBits <= 4;
-  static INLINE Floats all() { return to_floats(by_lane([](int lane) { return (lane & kMask) - kZero; })); }
+  static INLINE Floats all() {
+    return to_floats(by_lane([](int lane) { return (lane & kMask) - kZero; }));
+  }
 
   Floats first_, second_;  // The table, or the scale and the offset.
 };
@@ -70,6 +84,17 @@ class Levels {
 // Moves bit `from` of each lane to bit `to`, with `count` - 1 bits above it, and clears the others.
 INLINE Ints move_bits(Ints lanes, int from, int to, int count = 1) {
   return (from > to ? lanes >> (from - to) : lanes << (to - from)) & (((1 << count) - 1) << to);
+}
+
+// The products of 32 values from x, lane by lane, added to `sum`. codes(i) gives a vector of them.
+template <class Codes>
+INLINE Floats dot_of_32(const float* x, Floats sum, Codes codes) {
+  UNROLL for (int i = 0; i < 32; i += kLanes) sum = multiply_add(codes(i), load(x + i, kWhole), sum);
+  return sum;
+}
+
+INLINE Floats sum_of_32(const float* x) {
+  return dot_of_32(x, Floats{}, [](int) INLINED { return splat(1.0f); });
 }
 
 // --- Blocks of 32, with one scale ---
@@ -101,7 +126,20 @@ struct NibbleBlock {
   }
 };
 
-using Q4_0 = NibbleBlock<2, 4, false>;
+struct Q4_0 : NibbleBlock<2, 4, false> {
+  static constexpr int kPrepared = kLanes;
+
+  static INLINE void prepare(const float* x, float* prepared) { store(prepared, -8 * sum_of_32(x), kWhole); }
+
+  static INLINE Floats dot(const Byte* block, const float* x, const float* prepared, Floats sum) {
+    auto codes = [=](int i) INLINED {
+      const Ints bytes = bytes_at(block + 2 + i % 16);
+      return to_floats(i < 16 ? bytes & 15 : bytes >> 4);
+    };
+    return multiply_add(half_at(block), dot_of_32(x, load(prepared, kWhole), codes), sum);
+  }
+};
+
 using Q4_1 = NibbleBlock<3, 4, true>;
 using Q5_0 = NibbleBlock<6, 5, false>;
 using Q5_1 = NibbleBlock<7, 5, true>;
@@ -131,6 +169,7 @@ class Sixteen {
     UNROLL for (int i = 0; i < 16; i += kLanes) store(held_ + i, values(i), kWhole);
     asm("" : "+m"(held_));
   }
+  INLINE Floats from(int index) const { return load(held_ + index, kWhole); }
   INLINE Floats operator[](int index) const { return splat(held_[index]); }
 
  private:
@@ -148,8 +187,10 @@ struct Q2_K {
 
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
-    const Sixteen scales([=](int i) INLINED { return half_at(block + 80) * to_floats(bytes_at(block + i) & 15); });
-    const Sixteen offsets([=](int i) INLINED { return -half_at(block + 82) * to_floats(bytes_at(block + i) >> 4); });
+    const Sixteen scales([=](int i)
+                             INLINED { return half_at(block + 80) * to_floats(bytes_at(block + i) & 15); });
+    const Sixteen offsets([=](int i)
+                              INLINED { return -half_at(block + 82) * to_floats(bytes_at(block + i) >> 4); });
     UNROLL for (int i = 0; i < 64; i += kLanes) {
       const Ints bytes = bytes_at(block + 16 + i);
       UNROLL for (int pair = 0; pair < 4; ++pair) {
@@ -165,15 +206,19 @@ struct Q3_K {
 
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
-    const uint32_t a = word_at<uint32_t>(block + 96), b = word_at<uint32_t>(block + 100), tops = word_at<uint32_t>(block + 104);
-    auto join = [](uint32_t low, uint32_t top) INLINED { return (low & 0x0f0f0f0f) | (top & 0x03030303) << 4; };
+    const uint32_t a = word_at<uint32_t>(block + 96), b = word_at<uint32_t>(block + 100),
+                   tops = word_at<uint32_t>(block + 104);
+    auto join = [](uint32_t low, uint32_t top)
+                    INLINED { return (low & 0x0f0f0f0f) | (top & 0x03030303) << 4; };
     const Words small{{join(a, tops), join(b, tops >> 2), join(a >> 4, tops >> 4), join(b >> 4, tops >> 6)}};
-    const Sixteen scales([&](int i) INLINED { return half_at(block + 108) * to_floats(small.bytes_from(i) - 32); });
+    const Sixteen scales([&](int i)
+                             INLINED { return half_at(block + 108) * to_floats(small.bytes_from(i) - 32); });
     UNROLL for (int i = 0; i < 64; i += kLanes) {
       const Ints low = bytes_at(block + 32 + i), high = bytes_at(block + i % 32);
       UNROLL for (int pair = 0; pair < 4; ++pair) {
         const int at = i / 32 * 128 + pair * 32 + i % 32;
-        emit(at, Levels<3, 4>(scales[at / 16]).of(move_bits(low, 2 * pair, 0, 2) | move_bits(high, at / 32, 2)));
+        emit(at,
+             Levels<3, 4>(scales[at / 16]).of(move_bits(low, 2 * pair, 0, 2) | move_bits(high, at / 32, 2)));
       }
     }
   }
@@ -184,16 +229,23 @@ struct NibbleSuperBlock {
   static constexpr int kLowAt = kBits == 5 ? 48 : 16;
   static constexpr int kType = kId, kSize = 256, kBytes = kLowAt + 128;
 
-  template <class Emit>
-  static INLINE void decode(const Byte* block, Emit emit) {
-    // Eight scales and eight minimums, of 6 bits. The last four of each have their top bits in the first four.
-    const uint32_t a = word_at<uint32_t>(block + 4), b = word_at<uint32_t>(block + 8), rest = word_at<uint32_t>(block + 12);
-    auto join = [](uint32_t low, uint32_t top) INLINED { return (low & 0x0f0f0f0f) | (top >> 2 & 0x30303030); };
+  // Eight scales, and then eight offsets.
+  static INLINE Sixteen read_scales(const Byte* block) {
+    // They have 6 bits. The last four of each have their top bits in the first four.
+    const uint32_t a = word_at<uint32_t>(block + 4), b = word_at<uint32_t>(block + 8),
+                   rest = word_at<uint32_t>(block + 12);
+    auto join = [](uint32_t low, uint32_t top)
+                    INLINED { return (low & 0x0f0f0f0f) | (top >> 2 & 0x30303030); };
     const Words small{{a & 0x3f3f3f3f, join(rest, a), b & 0x3f3f3f3f, join(rest >> 4, b)}};
-    const Sixteen both([&](int i) INLINED {
+    return Sixteen([&](int i) INLINED {
       const Ints is_scale = by_lane([=](int lane) { return i + lane < 8; });
       return (is_scale ? half_at(block) : -half_at(block + 2)) * to_floats(small.bytes_from(i));
     });
+  }
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const Sixteen both = read_scales(block);
     UNROLL for (int part = 0; part < 8; part += 2) {
       const Levels<kBits> even(both[part], both[8 + part]), odd(both[part + 1], both[9 + part]);
       UNROLL for (int i = 0; i < 32; i += kLanes) {
@@ -211,7 +263,29 @@ struct NibbleSuperBlock {
   }
 };
 
-using Q4_K = NibbleSuperBlock<12, 4>;
+struct Q4_K : NibbleSuperBlock<12, 4> {
+  static constexpr int kPrepared = 8;
+
+  static INLINE void prepare(const float* x, float* prepared) {
+    for (int part = 0; part < 8; ++part) prepared[part] = sum_of(sum_of_32(x + 32 * part));
+  }
+
+  static INLINE Floats dot(const Byte* block, const float* x, const float* prepared, Floats sum) {
+    const Sixteen both = read_scales(block);
+    Floats total{};
+    UNROLL for (int i = 0; i < 8; i += kLanes) total =
+        multiply_add(both.from(8 + i), load(prepared + i, kWhole), total);
+    UNROLL for (int part = 0; part < 8; ++part) {
+      auto codes = [=](int i) INLINED {
+        const Ints bytes = bytes_at(block + kLowAt + part / 2 * 32 + i);
+        return to_floats(part % 2 ? bytes >> 4 : bytes & 15);
+      };
+      total = multiply_add(both[part], dot_of_32(x + 32 * part, Floats{}, codes), total);
+    }
+    return sum + total;
+  }
+};
+
 using Q5_K = NibbleSuperBlock<13, 5>;
 
 struct Q6_K {
@@ -219,7 +293,8 @@ struct Q6_K {
 
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
-    const Sixteen scales([=](int i) INLINED { return half_at(block + 208) * signed_bytes_at(block + 192 + i); });
+    const Sixteen scales([=](int i)
+                             INLINED { return half_at(block + 208) * signed_bytes_at(block + 192 + i); });
     UNROLL for (int i = 0; i < 128; i += kLanes) {
       const Ints low = bytes_at(block + i), high = bytes_at(block + 128 + i / 64 * 32 + i % 32);
       UNROLL for (int nibble = 0; nibble < 2; ++nibble) {

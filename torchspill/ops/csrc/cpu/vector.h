@@ -16,6 +16,12 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+// On x86, GCC leaves independent chains one after another, further apart than the processor looks ahead.
+#if defined(__clang__) || !defined(__AVX2__)
+#define INTERLEAVED
+#else
+#define INTERLEAVED __attribute__((optimize("schedule-insns", "sched-pressure")))
+#endif
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
 
