@@ -265,6 +265,11 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1  # type: ignore[no-any-return]
 
 
+def is_being_compiled() -> bool:
+    """Unlike ``is_compiling``, also while torch 2.11 inspects a function's inputs."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
 def is_transforming() -> bool:
     """Under ``torch.func`` or forward-mode AD, where a custom op would fail, or drop its tangents."""
     return _C._are_functorch_transforms_active() or in_forward_mode()

@@ -84,6 +84,8 @@ class GGUFModel:
             if not isinstance(value, int | float) or not 0 < value < 1 << 40:
                 raise self._error(f"{self._architecture}.{key} must be a positive number, not {value!r}")
             settings[name] = value + 0  # type: ignore[assignment]  # A plain int or float.
+        if self._setting("rope.dimension_count") not in (None, settings.get("head_dim")):
+            raise self._error("it rotates only part of each head, which these models cannot")
         embedding = self._tensors.get("token_embd.weight")
         if embedding is None or embedding.dim() != 2 or self._setting("block_count") > len(self._tensors):
             raise self._error("it lacks the embedding, or the layers that it counts")
@@ -118,10 +120,12 @@ class GGUFModel:
             weights[renamed] = self._read(name, heads, pager)
         return weights
 
-    def check_whole(self, missing: set[str]) -> None:
-        """transformers would fill a missing layer with random numbers."""
+    def check_whole(self, missing: set[str], unexpected: set[str]) -> None:
+        """transformers would fill a missing layer with random numbers, and drop an unexpected one."""
+        if extra := sorted(set(unexpected) - {"lm_head.weight"}):  # Some classes have another head.
+            raise self._error(f"the model that its settings describe has no place for {extra[0]!r}")
         if lacking := sorted(
-            name for name in missing if re.match(r"(model\.)?(layers|norm|embed_tokens)\.", name)
+            name for name in missing if re.match(r"(model\.)?(layers|norm|embed_tokens|lm_head)\.", name)
         ):
             raise self._error(f"it has nothing for {lacking[0]!r}. Convert the model again")
 

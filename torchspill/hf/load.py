@@ -87,9 +87,9 @@ def from_pretrained(
         )
     weights.clear()
     if gguf is not None:
-        gguf.check_whole(info["missing_keys"])
+        gguf.check_whole(info["missing_keys"], info["unexpected_keys"])
     if quantizer is not None:
-        quantizer.finish(model)
+        quantizer.finish(model, info["missing_keys"])
 
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate() and kwargs.get("generation_config") is None and gguf is None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchspill.nn.quantization import Skip, Task, plan, quantize_model, warn_of_fallbacks
+from torchspill.nn.quantization import Skip, Task, plan, quantize_model, skipped_layers, warn_of_fallbacks
+from torchspill.quant.packed import PackedTensor
 
 
 class Quantizer:
@@ -39,13 +40,23 @@ class Quantizer:
 
     def as_read(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
         task, shape = self._tasks.get(name, (None, None))
-        if task is None or weight.shape != shape or not weight.is_floating_point():
+        if (
+            task is None
+            or isinstance(weight, PackedTensor)
+            or weight.shape != shape
+            or not weight.is_floating_point()
+        ):
             return name, weight
         # Widening changes no value, so the copy is saved.
         narrows = isinstance(self._dtype, torch.dtype) and self._dtype.itemsize <= weight.dtype.itemsize
         return name, task.quantize(weight.to(self._dtype) if narrows else weight, name)
 
-    def finish(self, model: nn.Module) -> None:
-        """Quantizes what transformers has renamed or put together."""
+    def finish(self, model: nn.Module, missing: set[str]) -> None:
+        """Quantizes what transformers has renamed or put together. A new head is left, to be trained."""
+        weights = [each for each in model.parameters() if isinstance(each, PackedTensor)]
+        if others := {each.format for each in weights} - {task.format for task, _ in self._tasks.values()}:
+            warnings.warn(f"Weights that were {', '.join(sorted(others))} in the file stay so.", stacklevel=3)
+        left = {key.rpartition(".")[0] for key in missing if key.endswith(".weight")}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # They have been given.
-            quantize_model(model, self._format, self._skip)
+            left |= skipped_layers(dict(model.named_modules(remove_duplicate=False)), self._skip)
+            quantize_model(model, self._format, lambda name, _: name in left)

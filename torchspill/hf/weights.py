@@ -17,6 +17,8 @@ from torchspill.memory.stateful.kernels import contiguous_strides
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import wrap
 from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, Kind, Label, empty_storage
+from torchspill.quant.files.safetensors import METADATA_KEY, assemble
+from torchspill.quant.packed import PackedTensor
 
 # Mapped pages count in RSS, so a file is mapped anew after this much of it has been read.
 _BYTES_FOR_EACH_MAPPING = 32 * MIB
@@ -68,7 +70,8 @@ def find_file(name: str, filename: str, **hub: Any) -> Path:
 def read_weights(path: Path, pager: Pager) -> Iterator[tuple[str, Tensor]]:
     """Paged copies of a file's tensors, in the file's dtypes."""
     reader = _Reader(path)
-    return ((name, _page(name, reader, pager)) for name in reader.names)
+    paged = ((name, _page(name, reader, pager)) for name in reader.names)
+    return paged if reader.quantized is None else iter(assemble(path, dict(paged), reader.quantized).items())
 
 
 def blank_tensor(like: Tensor, name: str, pager: Pager) -> Tensor:
@@ -84,7 +87,7 @@ def blank_tensor(like: Tensor, name: str, pager: Pager) -> Tensor:
 
 def _page(name: str, reader: "_Reader", pager: Pager) -> Tensor:
     source = reader.tensor(name)
-    if not source.is_contiguous() or not source.nbytes:
+    if isinstance(source, PackedTensor) or not source.is_contiguous() or not source.nbytes:
         reader.count(source.nbytes)
         return source.clone()
     paged = blank_tensor(source, name, pager)
@@ -101,6 +104,7 @@ class _Reader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.quantized: str | None = None
         self._open()
 
     def tensor(self, name: str) -> Tensor:
@@ -121,6 +125,7 @@ class _Reader:
             if self._path.suffix == ".safetensors":
                 file = safe_open(self._path, framework="pt")
                 self.names, self._get = list(file.keys()), file.get_tensor
+                self.quantized = (file.metadata() or {}).get(METADATA_KEY)
             else:
                 tensors = torch.load(self._path, map_location="cpu", mmap=True, weights_only=True)
                 if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):

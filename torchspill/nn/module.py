@@ -1,5 +1,7 @@
 """A Module whose state dict may be quantized."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -7,6 +9,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torchspill.quant.packed import PackedTensor
+
+# What took the place of a tensor in a load, by the old one's id, for as long as something else holds that.
+_replaced: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
 
 
 class Module(torch.nn.Module):
@@ -20,6 +25,8 @@ class Module(torch.nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._quantizable_buffers = set(self._quantizable_buffers)
+        # The parameters that became buffers when they were quantized, and whether they required grad.
+        self._once_parameters: dict[str, bool] = {}
         super().__init__(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -28,13 +35,23 @@ class Module(torch.nn.Module):
             and name in self._quantizable_buffers
             and "_parameters" in vars(self)
         ):
-            self._parameters.pop(name, None)  # A quantized weight is always frozen.
+            self._freeze(name)
             value = value.detach() if isinstance(value, Parameter) else value
+        elif (
+            isinstance(value, PackedTensor)
+            and (old := vars(self).get("_parameters", {}).get(name)) is not None
+        ):
+            value = Parameter(value.dequantize(value.dtype), old.requires_grad)
         if isinstance(getattr(type(self), name, None), property) or not self._becomes_a_buffer(name, value):
             super().__setattr__(name, value)
         else:
             vars(self).pop(name, None)
             self.register_buffer(name, value, getattr(value, "persistent", True))
+
+    def _freeze(self, name: str) -> None:
+        """A quantized weight is always frozen."""
+        if (parameter := self._parameters.pop(name, None)) is not None:
+            self._once_parameters[name] = parameter.requires_grad
 
     def _becomes_a_buffer(self, name: str, value: Any) -> bool:
         """torch sees to the names that it already has."""
@@ -67,12 +84,25 @@ class Module(torch.nn.Module):
                 if isinstance(loaded, PackedTensor) and assign:
                     state_dict[prefix + name] = loaded.dequantize(loaded.dtype)
             elif _kind(loaded) != _kind(current):
-                if not assign:
-                    loaded = loaded.detach().to(current.device, current.dtype, copy=True)
-                self._parameters.pop(name, None)
-                self.register_buffer(name, loaded)
-                state_dict[prefix + name] = loaded
+                self._replace(name, current, loaded, assign)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+    def _replace(self, name: str, current: Tensor, loaded: Tensor, assign: bool) -> None:
+        """With a tensor of the loaded kind, which torch then fills. Tied layers get the same one."""
+        held_elsewhere = _replaced.get(id(current))
+        successor = None if held_elsewhere is None else held_elsewhere[1]
+        if successor is None or _kind(successor) != _kind(loaded):
+            successor = loaded.detach()
+            if not assign:
+                successor = successor.to(current.device, current.dtype, copy=True)
+            if name in self._once_parameters and not isinstance(loaded, PackedTensor):
+                successor = Parameter(successor, self._once_parameters[name])
+            _replaced[id(current)] = (
+                weakref.ref(current, functools.partial(_replaced.pop, id(current))),
+                successor,
+            )
+        self._freeze(name)
+        setattr(self, name, successor)
 
 
 def _kind(tensor: Tensor) -> object:

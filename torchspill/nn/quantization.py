@@ -125,7 +125,7 @@ def plan(model: nn.Module, format: str, skip: Skip, group_size: int | None) -> l
     group_size = (64 if format == "int4" else -1) if group_size is None else group_size
     check_group_size("quantize_model", group_size)
     modules = dict(model.named_modules(remove_duplicate=False))
-    skipped = _skipped(modules, skip)
+    skipped = skipped_layers(modules, skip)
 
     tasks: dict[int, Task] = {}
     for module in modules.values():
@@ -177,7 +177,7 @@ def _is_a_dense_matrix(weight: Tensor | None) -> bool:
     return weight.dim() == 2 and weight.is_floating_point() and weight.layout is torch.strided
 
 
-def _skipped(modules: dict[str, nn.Module], skip: Skip) -> set[str]:
+def skipped_layers(modules: dict[str, nn.Module], skip: Skip) -> set[str]:
     if callable(skip):
         chosen = {name for name, module in modules.items() if skip(name, module)}
     else:

@@ -5,6 +5,7 @@ that reaches a product another way is caught at the ops, as embeddings are. Othe
 """
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -15,6 +16,7 @@ from torch.nn import functional
 from torchspill import _torch_private as private
 from torchspill.errors import OperandError, TorchspillError
 from torchspill.quant.pieces import Index, pieces
+from torchspill.quant.read_only import frozen_error, run_on_stand_ins
 
 aten = torch.ops.aten
 _VALUES_AT_ONCE = 1 << 20
@@ -37,6 +39,7 @@ class PackedTensor(Tensor):
             raise OperandError(f"{cls.__name__}: only a matrix can be transposed, not shape {list(shape)}.")
         size, strides = (shape[::-1], (1, shape[1])) if transposed else (shape, None)
         self: Self = private.make_wrapper(cls, size, strides=strides, dtype=dtype, device=qdata.device)
+        private.forbid_data_pointer(self)
         self.qdata, self._transposed = qdata, bool(transposed)
         return self
 
@@ -73,7 +76,7 @@ class PackedTensor(Tensor):
 
     def matmul_t(self, lhs: Tensor) -> Tensor:
         """``lhs`` times this matrix's transpose."""
-        return _linear(lhs, self)
+        return functional.linear(lhs, self)
 
     def parts(self) -> list[Tensor]:
         """The tensors that hold its bytes."""
@@ -118,8 +121,21 @@ class PackedTensor(Tensor):
 
     # --- Frozen ---
 
-    def requires_grad_(self, mode: bool = True) -> Tensor:
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+        if requires_grad and not private.called_by_parameter_constructor():
+            warnings.warn(
+                f"A {self.format} weight stays frozen. To train its layer, leave it unquantized with skip=.",
+                stacklevel=2,
+            )
         return self
+
+    def share_memory_(self) -> Tensor:
+        for part in self.parts():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.qdata.is_shared()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -132,24 +148,23 @@ class PackedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if private.is_composite(func):  # Only under inference mode.
-            return private.run_composite(func, args, kwargs)
         with torch.no_grad():
             result = _dispatch(func, args, kwargs)
-        return _on_dense_copies(func, args, kwargs) if result is None else result
+        if result is not None:
+            return result
+        return run_on_stand_ins(func, args, kwargs, PackedTensor, lambda each: each.dequantize(each.dtype))
 
 
 def _frozen(tensor: PackedTensor) -> TorchspillError:
-    return TorchspillError(
-        f"A {tensor.format} tensor cannot be changed in place. Change what dequantize() gives, and quantize "
-        "that. To merge an adapter, first load the state dict into an unquantized model."
-    )
+    return frozen_error(f"A {tensor.format} tensor")
 
 
 # --- Functions ---
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.dim() == 1 or (isinstance(bias, Tensor) and bias.dim() != 1):
+        return NotImplemented
     return _multiply(input, weight, bias, transpose=True)
 
 
@@ -186,7 +201,8 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any
     return _multiply(mat1, mat2, input, transpose=False)
 
 
-def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+def _copy(target: Tensor, other: Any, non_blocking: bool = False) -> Any:
+    source = other
     if isinstance(target, PackedTensor):
         _assign(target, source)
         return target
@@ -230,12 +246,13 @@ def _set_item(target: Tensor, *_: Any) -> Any:
     return NotImplemented
 
 
-def _refuse_address(tensor: PackedTensor) -> Any:
-    if torch.compiler.is_compiling():
+def _refuse_address(*_: Any, **__: Any) -> Any:
+    if private.is_being_compiled():
         return NotImplemented
     raise TorchspillError(
-        f"A {tensor.format} tensor has no floats in memory to point at. Use its qdata, or dequantize(). "
-        "To save it, use torch.save or torchspill.quant.save_safetensors."
+        "A quantized tensor has no floats in memory to point at. Use its qdata, or dequantize(). "
+        "To save it, use torch.save or torchspill.quant.save_safetensors. "
+        "For a PEFT adapter, pass save_embedding_layers=False."
     )
 
 
@@ -249,9 +266,11 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.data_ptr: _refuse_address,
     Tensor.untyped_storage: _refuse_address,
     Tensor.storage: _refuse_address,
+    Tensor.__dlpack__: _refuse_address,
+    **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_address),
     Tensor.__setitem__: _set_item,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    Tensor.requires_grad.__set__: lambda *_: None,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__set__: PackedTensor.requires_grad_,  # type: ignore[attr-defined]
 }
 
 
@@ -271,6 +290,8 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor 
         return first
     if op is aten.embedding.default and first.dim() == 2 and not first._transposed:
         return first._gather(args[1], first.dtype)
+    if op is aten.empty_like.default and first.is_meta and kwargs.get("dtype") is None:  # Module.to_empty
+        return first._map(lambda part: torch.zeros_like(part, device=kwargs.get("device")))
     if op is aten.clone.default or op is aten._to_copy.default:
         dtype, device = kwargs.get("dtype") or first.dtype, kwargs.get("device")
         if not dtype.is_floating_point or (
@@ -291,21 +312,3 @@ def _transposes(op: Any, args: tuple[Any, ...]) -> bool:
     if op is aten.transpose.int:
         return bool((args[1] - args[2]) % 2)
     return op is aten.t.default or (op is aten.permute.default and args[1][0] % 2 == 1)
-
-
-def _on_dense_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    arguments = private.schema(op).arguments
-    written = {each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write}
-
-    def dense(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [dense(name, item) for item in value]
-        if not isinstance(value, PackedTensor):
-            return value
-        if name in written:
-            raise _frozen(value)
-        with torch.inference_mode(value.is_inference()):
-            return value.dequantize(value.dtype)
-
-    positional = [dense(each.name, value) for each, value in zip(arguments, args, strict=False)]
-    return op(*positional, **{name: dense(name, value) for name, value in kwargs.items()})

@@ -247,6 +247,7 @@ def test_damage_is_named(mixed_file, tmp_path):
         (with_bytes(entry + 20, b"\xee"), "'Q4_0'.*238 is unknown"),
         (with_bytes(entry + 24, huge), "'Q4_0'.*past the end"),
     ]
+    cases += [(with_bytes(entry + 20, b"\x08"), "'Q4_0' runs into 'Q8_0'")]
     cases += [(whole[:length], "") for length in range(5, len(whole) - 32, 13)]
     for data, message in cases:
         (tmp_path / "bad.gguf").write_bytes(data)

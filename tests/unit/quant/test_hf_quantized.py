@@ -58,6 +58,28 @@ def test_quantizing_as_it_loads_is_quantizing_after(family, format, options, tmp
     assert is_paged(head.qdata) and (head is model.get_input_embeddings().weight) == (family != "mixtral")
 
 
+def test_a_new_head_is_left_to_be_trained(tmp_path):
+    tiny(pad_token_id=0).save_pretrained(tmp_path)
+    classifier = transformers.AutoModelForSequenceClassification
+    model = torchspill.hf.from_pretrained(tmp_path, Manager("1MiB"), quantize="q4_0", model_class=classifier)
+    model(TOKENS).logits.sum().backward()
+    assert model.score.weight.grad.any() and isinstance(model.model.embed_tokens.weight, QTensor)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_quantized_model_that_was_saved_loads_packed(name, tmp_path):
+    quantize_model(plain := tiny(tie_word_embeddings=True), "int4")
+    plain.config.architectures = ["LlamaForCausalLM"]
+    plain.config.save_pretrained(tmp_path)
+    if name.endswith("bin"):
+        torch.save(plain.state_dict(), tmp_path / name)
+    else:
+        torchspill.quant.save_safetensors(tmp_path / name, plain.state_dict())
+    model = torchspill.hf.from_pretrained(tmp_path, Manager("1MiB"))
+    assert_same_bits(packed_parts(model), packed_parts(plain))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
 def convert(model, path, change=lambda tensors: None):
     """As llama.cpp's converter does, in a mix of formats."""
     config, tensors = model.config, {}
@@ -109,6 +131,10 @@ def test_a_gguf_file_that_is_no_model_is_refused_by_name(tmp_path):
         tensors["blk.2.attn_k.weight"] = (np.full((32, 64), np.nan, np.float32), "Q8_0")
 
     cases = [
+        (
+            lambda tensors: tensors.update({"blk.4.ffn_norm.weight": tensors["output_norm.weight"]}),
+            "no place for",
+        ),
         (poison, "'blk.2.attn_k.weight' has NaN"),
         (
             lambda tensors: tensors.pop("blk.3.ffn_up.weight"),

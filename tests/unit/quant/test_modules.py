@@ -89,6 +89,27 @@ def test_linear():
         torch.testing.assert_close(torch.autograd.grad(layer(x).sum(), x)[0][0, 0, 0], packed.sum(0))
 
 
+def test_ties_and_training_survive_a_quantized_load():
+    model = nn.Sequential(Linear(32, 32, trainable=True), Linear(32, 32, trainable=True))
+    model[1].weight = model[0].weight
+    dense = copy.deepcopy(model.state_dict())
+    model.load_state_dict({name: quantize(values, "q8_0") for name, values in dense.items()})
+    assert model[1].weight is model[0].weight and isinstance(model[0].weight, QTensor)
+    model.load_state_dict(dense)
+    assert model[1].weight is model[0].weight and model[0].weight.requires_grad
+    assert_same_bits(dict(sorted(model.state_dict().items())), dict(sorted(dense.items())))
+    model[0].bias = quantize(torch.ones(32), "q4_0")
+    assert type(model[0].bias) is nn.Parameter and model[0].bias.sum() == 32
+
+
+def test_a_model_quantized_on_meta_loads_packed():
+    quantize_model(source := MLP(64), "q4_0")
+    with torch.device("meta"):
+        quantize_model(model := MLP(64), "q4_0")
+    model.to_empty(device="cpu").load_state_dict(source.state_dict())
+    assert_same_bits(model[0].weight.qdata, source[0].weight.qdata)
+
+
 def loss_and_gradients(model):
     torch.manual_seed(1)
     (loss := model.loss()).backward()

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from torchspill import TorchspillError
@@ -115,15 +115,25 @@ def test_other_ops_see_the_values(packed):
 
 def test_it_is_frozen(packed):
     parameter = nn.Parameter(packed)
-    parameter.requires_grad = True
-    assert isinstance(parameter, nn.Parameter) and not parameter.requires_grad_().requires_grad
+    with pytest.warns(UserWarning, match=r"stays frozen.*skip="):
+        parameter.requires_grad = True
+    assert isinstance(parameter, nn.Parameter) and not parameter.requires_grad
     changes = [lambda: packed.add_(1), lambda: packed.data.zero_(), lambda: packed.__setitem__((0, 3), 1.0)]
     changes += [lambda: setattr(packed, "data", torch.ones(12, 256)), lambda: torch.neg(packed, out=packed)]
+    changes += [
+        lambda: packed[3].zero_(),
+        lambda: packed.chunk(2)[1].mul_(2),
+        lambda: packed.view(-1)[5:].fill_(1),
+    ]
     for change in changes:
         with pytest.raises(TorchspillError, match="cannot be changed in place"):
             change()
-    with pytest.raises(TorchspillError, match="save_safetensors"):
-        packed.data_ptr()
+    for take_address in (Tensor.data_ptr, torch.from_dlpack, lambda tensor: tensor.apply_(abs)):
+        with pytest.raises(TorchspillError, match="save_safetensors"):
+            take_address(packed)
+    assert nn.ParameterList([parameter]).share_memory()[0].is_shared() and packed.qdata.is_shared()
+    view = packed[:, 3]
+    assert view.tolist() == view.numpy().tolist() == copy.deepcopy(view).add_(0).tolist()
 
 
 def test_copies_and_moves_stay_packed(packed):

@@ -1,5 +1,6 @@
 """Reads a GGUF file, lazily."""
 
+import itertools
 import math
 import mmap
 import os
@@ -41,12 +42,22 @@ def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str
                     tensors[name] = _map_tensor(file.fileno(), *entry)  # type: ignore[arg-type]
                 except (ValueError, RuntimeError) as error:
                     raise ValueError(f"the tensor {name!r}: {error}".rstrip(".")) from error
+            _check_apart(tensors, {name: start for name, _, _, start in reader.entries})
         except (ValueError, KeyError, struct.error) as error:
             raise FormatError(
                 f"Cannot read {os.fspath(path)}: {error}. It is truncated, damaged or of a newer kind: "
                 "download or convert it again."
             ) from error
     return tensors, reader.metadata
+
+
+def _check_apart(tensors: dict[str, Tensor], starts: dict[str, int]) -> None:
+    """A damaged type or shape often shows only so."""
+    sizes = {name: getattr(tensor, "qdata", tensor).nbytes for name, tensor in tensors.items()}
+    extents = sorted((starts[name], starts[name] + size, name) for name, size in sizes.items() if size)
+    for (start, stop, name), (next_start, next_stop, next_name) in itertools.pairwise(extents):
+        if next_start < stop and (start, stop) != (next_start, next_stop):
+            raise ValueError(f"the tensor {name!r} runs into {next_name!r}")
 
 
 def _map_tensor(descriptor: int, shape: tuple[int, ...], type_id: int, start: int) -> Tensor:

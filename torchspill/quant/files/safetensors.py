@@ -43,9 +43,9 @@ def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]
             described[name] = {"class": type(tensor).__name__, "dtype": _dtype_name(tensor.dtype)}
             described[name] |= dict(zip(tensor._SETTINGS, tensor._settings(), strict=True))
             described[name] |= {"transposed": tensor._transposed}  # type: ignore[dict-item]
-        if clashes := stored.keys() & parts.keys():
+        if clashes := (stored.keys() & parts.keys()) | ({"__metadata__"} & parts.keys()):
             raise OperandError(
-                f"Cannot save {clashes.pop()!r}: a part of a quantized tensor has that name too."
+                f"Cannot save {clashes.pop()!r}: the name is reserved, or a quantized tensor has it."
             )
         stored |= {
             key: part.detach().cpu().resolve_conj().resolve_neg().contiguous() for key, part in parts.items()
@@ -81,20 +81,26 @@ def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         with safetensors.safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             description = (file.metadata() or {}).get(METADATA_KEY)
-        return tensors if description is None else _assemble(tensors, json.loads(description))
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-    ) as error:
-        cause = error if isinstance(error, TorchspillError | safetensors.SafetensorError) else repr(error)
-        raise FormatError(f"Cannot read {os.fspath(path)}: {cause}. Download or save it again.") from error
+    except (safetensors.SafetensorError, RuntimeError) as error:
+        raise _unreadable(path, error) from error
+    return tensors if description is None else assemble(path, tensors, description)
+
+
+def assemble(path: str | os.PathLike[str], tensors: dict[str, Tensor], description: str) -> dict[str, Tensor]:
+    """A file's tensors, with the parts of the quantized ones put together."""
+    try:
+        return _assemble(tensors, json.loads(description))
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise _unreadable(path, error if isinstance(error, TorchspillError) else repr(error)) from error
+
+
+def _unreadable(path: str | os.PathLike[str], cause: object) -> FormatError:
+    return FormatError(f"Cannot read {os.fspath(path)}: {cause}. Download or save it again.")
 
 
 def _assemble(tensors: dict[str, Tensor], description: Any) -> dict[str, Tensor]:
+    """Takes the parts out of ``tensors``."""
+    assembled = {}
     if description["version"] != _VERSION:
         raise FormatError(
             f"its quantized tensors have version {description['version']!r}, from a newer torchspill"
@@ -105,7 +111,7 @@ def _assemble(tensors: dict[str, Tensor], description: Any) -> dict[str, Tensor]
             entry[key] for key in cls._SETTINGS
         ]
         try:
-            tensors[name] = cls(*arguments, vars(torch).get(entry["dtype"]), entry["transposed"])
+            assembled[name] = cls(*arguments, vars(torch).get(entry["dtype"]), entry["transposed"])
         except TorchspillError as error:
             raise FormatError(f"the tensor {name!r}: {error}".rstrip(".")) from error
-    return tensors
+    return tensors | assembled
