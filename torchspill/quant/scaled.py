@@ -1,6 +1,6 @@
 """A matrix of int8 or int4 codes with float scales: the weight of the weight-only and LLM.int8 layers."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -89,6 +89,18 @@ class ScaledTensor(PackedTensor):
             codes = torch.where(flat[:, None] % 2 == 1, codes >> 4, ((codes & 15) ^ 8) - 8)
         rows = self._dequantize(codes, self.scale.index_select(-1, flat), dtype)
         return rows.view(*indices.shape, rows.shape[1])
+
+    def _view(self, op: Any, args: tuple[Any, ...]) -> Tensor | None:
+        """A run of channels that splits no byte."""
+        if op is not torch.ops.aten.slice.Tensor or len(args) != 4 or args[1] % 2:
+            return None
+        start, stop, _ = slice(*args[2:]).indices(self.scale.shape[-1])
+        if start % (shared := self._channels_in_a_byte) or stop % shared:
+            return None
+        rows = slice(start, stop)
+        return ScaledTensor(
+            self.qdata[_stored(rows, shared)], self.scale[..., rows], *self._settings(), self.dtype
+        )
 
     def _encode_like(self, values: Tensor) -> "ScaledTensor":
         return quantize_scaled(values, self.kind, self.group_size, "the tensor")

@@ -110,6 +110,9 @@ def test_other_ops_see_the_values(packed):
         lambda t: torch.zeros(256, 12).copy_(t.t()),
     ):
         assert_same_bits(read(packed), read(dense))
+    for rows in (slice(2, 8), slice(3, 8), slice(-4, None), slice(8, 2)):
+        assert_same_bits(packed[rows] * 1, dense[rows])
+    assert type(packed[2:8]) is type(packed)
     assert packed.tolist() == dense.tolist() and packed.format in repr(packed)
 
 
