@@ -93,7 +93,12 @@ def test_a_head_larger_than_the_budget():
                 torch.randn(8, 64), self.weight, torch.randint(4000, (8,)), self.bias
             )
 
-    model, _ = assert_matches(lambda: Head(64, 4000))
+    def step(model):
+        (loss := model.loss()).backward()
+        torch.optim.AdamW(model.parameters()).step()
+        return loss
+
+    model, _ = assert_matches(lambda: Head(64, 4000), step)
     assert is_paged(model.weight) and model.weight.nbytes > 4 * (192 << 10)
 
 
@@ -101,7 +106,7 @@ def test_the_logits_are_never_whole():
     program = """
         import torch, torchspill
         def peak(words):
-            hidden, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(words, 8, requires_grad=True)
+            hidden, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (2048, words))
             torchspill.nn.chunked_cross_entropy(hidden, weight, torch.randint(words, (2048,))).backward()
             return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
         before = peak(100)
