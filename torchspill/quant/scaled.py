@@ -99,7 +99,7 @@ class ScaledTensor(PackedTensor):
             return None
         rows = slice(start, stop)
         return ScaledTensor(
-            self.qdata[_stored(rows, shared)], self.scale[..., rows], *self._settings(), self.dtype
+            self.qdata[_stored(rows, shared)], self.scale[..., rows], self.kind, self.group_size, self.dtype
         )
 
     def _encode_like(self, values: Tensor) -> "ScaledTensor":

@@ -65,7 +65,7 @@ template <class Block, int kRows>
 INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels,
                                    float* sums) {
   // Enough sums in flight to hide the latency of a multiply-add: from several channels, or from one block.
-  constexpr int kChannels = Block::kSize == 32 ? std::max(4 / kRows, 1) : 1;
+  constexpr int kChannels = Block::kSize == 32 || (kLanes == 16 && kRows == 1) ? std::max(4 / kRows, 1) : 1;
   constexpr int kChains = kUsesDot<Block> ? 1 : std::max(4 / kChannels / kRows, 2);
   const int64_t ahead = std::max<int64_t>(kChannels * weight.row_bytes, 4096);
   for (int64_t channel = channels.start; channel < channels.stop; channel += kChannels) {
