@@ -218,6 +218,13 @@ def schema(op: Op) -> Any:
     return op._schema
 
 
+def declared_writes(op: Op) -> frozenset[str]:
+    """The names of the arguments that the op's schema says it changes."""
+    return frozenset(
+        a.name for a in schema(op).arguments if a.alias_info is not None and a.alias_info.is_write
+    )
+
+
 def _has_kernel(op: Op, key: str) -> bool:
     name = op.name()
     return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))

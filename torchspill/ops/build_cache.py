@@ -14,15 +14,15 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from torchspill._user_cache import user_cache_folder
 from torchspill.errors import BuildError
 
 _WORK_PREFIX = "building-"
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("TORCHSPILL_CACHE_DIR")
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.abspath(os.path.expanduser(chosen or os.path.join(base, "torchspill"))))
+    chosen = os.environ.get("TORCHSPILL_CACHE_DIR") or user_cache_folder()
+    return Path(os.path.abspath(os.path.expanduser(chosen)))
 
 
 def digest(data: object) -> str:

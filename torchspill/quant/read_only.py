@@ -52,7 +52,7 @@ def run_on_stand_ins(
     if private.is_composite(op):  # Only under inference mode.
         return private.run_composite(op, args, kwargs)
     arguments = private.schema(op).arguments
-    written = {each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write}
+    written = private.declared_writes(op)
 
     def ordinary(name: str, value: Any) -> Any:
         if isinstance(value, list | tuple):

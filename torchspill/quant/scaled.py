@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from torchspill import ops
 from torchspill.errors import OperandTypeError, OptionError
-from torchspill.ops.quantized.codes import Codes, group_count
+from torchspill.ops.quantized.codes import Codes, group_count, split_nibbles
 from torchspill.ops.quantized.weight_only import multiply_untransposed
 from torchspill.quant.packed import PackedTensor
 from torchspill.quant.pieces import Index, check_quantizable, finite_floats, pieces
@@ -86,7 +86,7 @@ class ScaledTensor(PackedTensor):
         flat, shared = indices.reshape(-1), self._channels_in_a_byte
         codes = functional.embedding(flat // shared, self.qdata)
         if shared == 2:
-            codes = torch.where(flat[:, None] % 2 == 1, codes >> 4, ((codes & 15) ^ 8) - 8)
+            codes = torch.where(flat[:, None] % 2 == 0, *split_nibbles(codes))
         rows = self._dequantize(codes, self.scale.index_select(-1, flat), dtype)
         return rows.view(*indices.shape, rows.shape[1])
 

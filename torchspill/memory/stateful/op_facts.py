@@ -78,9 +78,7 @@ def facts_of(op: private.Op) -> OpFacts:
     schema = private.schema(op)
     namespace, name = schema.name.split("::")
     arguments = tuple(argument.name for argument in schema.arguments)
-    declared = frozenset(
-        a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write
-    )
+    declared = private.declared_writes(op)
     if namespace not in ("aten", "torchspill", "torchspill_utils"):
         # Collectives do not declare their writes, and other libraries' ops may not.
         route = Route.COLLECTIVE if namespace == "c10d" else Route.KERNEL

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import psutil
 
+from torchspill._user_cache import user_cache_folder
+
 _RAM_FILE_SYSTEMS = {"tmpfs", "ramfs", "devtmpfs"}
 
 
@@ -22,7 +24,7 @@ def file_system_of(folder: Path) -> str | None:
 
 def default_folder() -> Path:
     """The user's cache folder, else /var/tmp. Not /tmp, which is often RAM."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torchspill"
+    cache = user_cache_folder()
     usable = [folder for folder in (cache, Path("/var/tmp")) if _can_write(folder)]
     return min(usable, key=is_in_ram, default=cache)
 

@@ -83,13 +83,18 @@ class Codes(NamedTuple):
         """One of the ``tiles``, in float32."""
         if self.packed:
             pairs = self.codes[channels.start // 2 : channels.stop // 2]
-            codes = torch.stack([((pairs & 15) ^ 8) - 8, pairs >> 4], dim=1).flatten(0, 1)
+            codes = torch.stack(split_nibbles(pairs), dim=1).flatten(0, 1)
         else:
             codes = self.codes[channels]
         scales = torch.atleast_2d(self.scales)[:, channels].float().t()
         if self.group_size != -1:
             scales = scales.repeat_interleave(self.group_size, dim=1)[:, : self.columns]
         return codes * scales
+
+
+def split_nibbles(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes of the even channels, and of the odd ones."""
+    return ((pairs & 15) ^ 8) - 8, pairs >> 4
 
 
 def round_half_away(values: Tensor, limit: int) -> Tensor:

@@ -34,9 +34,9 @@ def weight_only_linear(
 
     ``weight_scale`` is required. ``weight_dtype`` is "int8" or "int4". ``arch`` changes nothing.
     """
-    _check_options(weight_dtype, group_size)
     if is_plain(x, weight, weight_scale, x if bias is None else bias):
         return _linear_op.directly(x, weight, bias, weight_scale, weight_dtype, group_size)  # type: ignore[no-any-return]
+    _check_options(weight_dtype, group_size)
     check_linear_tensors(_OP, x, weight, bias, weight_scale)
     return _linear_op(x, weight, bias, weight_scale, weight_dtype, group_size)  # type: ignore[no-any-return]
 
