@@ -144,6 +144,7 @@ def test_the_model_keeps_its_manager_alive_and_no_longer(tmp_path):
     gc.collect()
     for worker in workers:
         worker.join(10)
+    gc.collect()  # A transfer that was still running kept its block, and so the file, from the last one.
     assert manager() is None and not spill_files(tmp_path) and not any(w.is_alive() for w in workers)
 
 
