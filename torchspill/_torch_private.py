@@ -22,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 no_torch_function = _C._disabled_torch_function_impl
 make_wrapper: Any = Tensor._make_wrapper_subclass
 without_subclass_functions = _C.DisableTorchFunctionSubclass
+without_torch_function = _C.DisableTorchFunction
 any_autocast = _C._is_any_autocast_enabled
 without_dispatch = _C._DisableTorchDispatch
 own_storage: Callable[[Tensor], UntypedStorage] = _C.TensorBase.untyped_storage
@@ -175,6 +176,15 @@ def as_in_a_kernel() -> contextlib.AbstractContextManager[None]:
     """``__torch_dispatch__`` switches lazy conjugation and negation off, but kernels rely on them."""
     excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_KEYS
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)  # type: ignore[no-any-return]
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    """This thread's: they say whether autograd, autocast, modes and transforms see an op."""
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+
+def with_dispatch_keys(keys: tuple[Any, Any]) -> contextlib.AbstractContextManager[None]:
+    return _C._ForceDispatchKeyGuard(*keys)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

@@ -42,6 +42,13 @@ WRITES = [
     lambda t: t.numpy().__iadd__(1),
     lambda t: setattr(t, "data", torch.arange(2000.0)),
 ]
+PAIRED = [
+    lambda a, b: a.lerp_(b, 0.25),
+    lambda a, b: a.copy_(b),
+    lambda a, b: a - b,
+    lambda a, b: torch._foreach_maximum([a], [b])[0],
+    lambda a, b: torch.add(a, b, out=b),
+]
 index = st.integers(0, 99)
 
 
@@ -52,6 +59,7 @@ class PagedBesideOrdinary(RuleBasedStateMachine):
         self.pairs = []
         for seed in range(6):
             self.add(70, 90, seed)
+        self.manager._pager.begin_pass("pass", trains=False)  # From here on, ops can be deferred.
 
     def pick(self, which):
         return self.pairs[which % len(self.pairs)]
@@ -74,6 +82,12 @@ class PagedBesideOrdinary(RuleBasedStateMachine):
     def copy_between(self, target_index, source_index):
         for target, source in zip(self.pick(target_index), self.pick(source_index), strict=True):
             target.add_(source.flatten()[-1].clone())
+
+    @rule(target_index=st.integers(0, 5), source_index=st.integers(0, 5), op=st.sampled_from(PAIRED))
+    def combine(self, target_index, source_index, op):
+        targets, sources = self.pick(target_index), self.pick(source_index)
+        if targets[1].shape == sources[1].shape and not targets[1].is_set_to(sources[1]):
+            self.pairs.append(tuple(map(op, targets, (source.clone() for source in sources))))
 
     @rule(target_index=index, source_index=index)
     def rebind(self, target_index, source_index):

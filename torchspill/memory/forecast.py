@@ -1,6 +1,7 @@
 """Records each pass over the model, and follows the last one like it.
 
 A *pass* runs from one call of the model to the next, so it holds the backward and the optimizer step.
+What that step defers runs in the next pass.
 The forecast is only a hint: a pass that departs from it is slower, never wrong.
 """
 
@@ -83,14 +84,14 @@ class Forecast:
 
     # --- Passes ---
 
-    def begin_pass(self, kind: Hashable, trains: bool, budget: int) -> None:
-        """``kind`` tells apart passes that start differently, such as training and evaluation."""
+    def begin_pass(self, kind: Hashable, trains: bool, behind: bool, budget: int) -> None:
+        """``kind`` tells apart passes that start differently. One that is ``behind`` has updates to run."""
         self._settle_roles()
         self._learn()
         if self.updated:
             self._passes_since_update = 0
         # The second key tells the last of several accumulating passes from the others.
-        exact = (kind, trains, self._last_update, self._passes_since_update if trains else 0)
+        exact = (kind, trains, behind, self._last_update, self._passes_since_update if trains else 0)
         self._keys = (exact, (kind, trains))
         self._passes_since_update += trains
         self.passes += 1
@@ -126,13 +127,14 @@ class Forecast:
             self._plans[schedule] = (budget, make_plan(schedule, budget))
         return self._plans[schedule][1]
 
+    def note_write(self, label: Label) -> None:
+        if label.kind is Kind.PARAMETER:
+            self.updated, self._last_update = True, label.role
+
     def observe(self, op: str, blocks: Mapping[Block, Mode]) -> range:
         """Takes one compute step. Returns the positions that were jumped over, forwards or back."""
         if self.passes and len(self._recording) < _LONGEST_RECORDING:
             self._recording.append((op, [(b.backing, b.index, b.size, mode) for b, mode in blocks.items()]))
-        for block, mode in blocks.items():
-            if mode in (Mode.WRITE, Mode.OVERWRITE) and block.backing.label.kind is Kind.PARAMETER:
-                self.updated, self._last_update = True, block.backing.label.role
         self.steps_seen += 1
         if self.schedule is None:
             return range(0)

@@ -123,9 +123,14 @@ class Manager:
                 pager.prepare()
                 # Those that an enclosing resident() holds are its to let go.
                 storages = [s for s in dict.fromkeys(map(storage_of, wrappers)) if s.resident is None]
+                # What is deferred needs room to run, which these are about to take.
+                if pager.pins.nbytes + sum(s.nbytes for s in storages) > pager.mover.limit // 4:
+                    pager.catch_up_all()
+                pager.deferrals.catch_up(storages)
                 pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
                 show_to_forks(pin)
                 for storage in storages:
+                    pager.note_write(storage)
                     storage.resident = pin.storages[storage]
                 for wrapper in wrappers:
                     storage_of(wrapper).repoint(wrapper, pager.share(storage_of(wrapper), on_disk=False))
@@ -157,6 +162,8 @@ class Manager:
                 return
             gc.collect()  # What is only garbage need not fit, and holds nothing.
             pager.pins.end_loans(wait=True)
+            if not discard:
+                pager.catch_up_all()
             pager.tidy()
             storages = list(pager.storages)
             for storage in storages:

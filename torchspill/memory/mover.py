@@ -284,6 +284,10 @@ class Mover:
             self.release(block)
         return transfer.error
 
+    def settle_all(self) -> None:
+        for block in list(self._in_memory):
+            self.settle(block)
+
     def settle_finished(self) -> None:
         while (transfer := self.transfers.next_finished()) is not None:
             block = cast(Block, transfer.subject)

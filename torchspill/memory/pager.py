@@ -30,7 +30,9 @@ from torchspill.memory.pins import Pins
 from torchspill.memory.policies import PlacementPolicy, Room
 from torchspill.memory.shared import SharedStorages
 from torchspill.memory.stateful import Ledger
+from torchspill.memory.stateful.deferral import Deferrals, DeferredOp
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.norms import Norms
 from torchspill.memory.stateful.storage import (
     ALIGNMENT,
     Backing,
@@ -76,6 +78,8 @@ class Pager:
         self.forecast = Forecast()
         self.mover = Mover(HostTier(self.block_bytes), disk, self.forecast, limit, eviction)
         self.allocator = allocator
+        self.deferrals = Deferrals()
+        self.norms = Norms()
         self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         self.shared = SharedStorages()
         self._room = room
@@ -143,12 +147,40 @@ class Pager:
             gc.collect()  # torch.save leaves its storages in a cycle, and they keep the values on disk.
             self._shown.clear()
         self.tidy()
-        self.forecast.begin_pass(kind, trains, self.mover.limit)
+        self.deferrals.begin_round()
+        self.forecast.begin_pass(kind, trains, bool(self.deferrals), self.mover.limit)
         self.mover.reorder()
 
     def measure_anew(self) -> None:
         self.allocator.restart()
         self._check_unmanaged()
+
+    # --- Deferred ops ---
+
+    def is_spilling(self) -> bool:
+        return self.forecast.passes > 0 and self.ledger.total(self.mover.disk.name) > 0
+
+    def note_write(self, storage: PagedStorage) -> None:
+        self.forecast.note_write(storage.label)
+
+    def catch_up(self, storage: PagedStorage) -> None:
+        """Runs the storage's deferred ops. If there is no room, then outside the budget, so saving works."""
+        try:
+            self.deferrals.catch_up([storage])
+        except TorchspillError:
+            self._adoption_failed = True
+            self.deferrals.catch_up([storage], before_each=self._make_operands_ordinary)
+
+    def catch_up_all(self) -> None:
+        # Weakly, so that each gradient goes as soon as its update has run.
+        for reference in [weakref.ref(storage) for storage in self.storages] if self.deferrals else ():
+            if (storage := reference()) is not None:
+                self.catch_up(storage)
+
+    def _make_operands_ordinary(self, op: DeferredOp) -> None:
+        for storage in op.storages():
+            if storage.ordinary is None:
+                self.make_ordinary(storage, self._copy_out(storage, 0, storage.nbytes))
 
     # --- Pinning ---
 
@@ -206,6 +238,10 @@ class Pager:
         storage.blocks = self._new_blocks(storage.backing)
         return storage
 
+    def clear(self, storage: PagedStorage) -> None:
+        self.mover.free(storage.backing, storage.blocks)
+        self.pins.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
+
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
         adopted = getattr(storage, "paged", None) or self.shared.find(storage)
         if adopted is None:
@@ -240,6 +276,8 @@ class Pager:
             storage.recall()
         if private.storage_has_tensors(ordinary) or not 0 < storage.nbytes == ordinary.nbytes():
             return
+        norms = self.norms.after_write(storage)
+        self.note_write(storage)
         storage.backing.lead = ordinary.data_ptr() % ALIGNMENT
         blocks = self._new_blocks(storage.backing)
         self.shared.remove(private.storage_id(ordinary))
@@ -251,7 +289,7 @@ class Pager:
             self.mover.free(storage.backing, blocks)
             self.shared.add(storage)
             raise
-        storage.blocks, storage.ordinary = blocks, None
+        storage.blocks, storage.ordinary, storage.backing.norms = blocks, None, norms
         del ordinary
         self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
 
@@ -268,6 +306,7 @@ class Pager:
 
     def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         """Like ``copy_out``, but block by block through memory, so that the schedule can prefetch it."""
+        self.deferrals.catch_up([storage])
         if storage.outside() is not None or self.block_bytes > self.mover.limit - self.pins.nbytes:
             return self.copy_out(storage, start, stop)
         self._check_alive(storage)
@@ -278,6 +317,10 @@ class Pager:
         return copy
 
     def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
+        self.catch_up(storage)
+        return self._copy_out(storage, start, stop)
+
+    def _copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         self._check_alive(storage)
         outside = storage.outside()
         copy = empty_storage(
@@ -292,6 +335,8 @@ class Pager:
 
     def share(self, storage: PagedStorage, *, on_disk: bool) -> UntypedStorage:
         self._check_alive(storage)
+        self.catch_up(storage)
+        storage.backing.norms = None
         self.tidy()
         if on_disk and not self._adoption_failed:
             with suppress(TorchspillError):  # On a full disk, the ordinary storage serves.
@@ -350,6 +395,8 @@ class Pager:
     def discard(self, storage: PagedStorage) -> None:
         self.mover.free(storage.backing, storage.blocks)
         storage.backing.alive = False
+        if (backlog := storage.backlog()) is not None:
+            backlog.last = None
         storage.blocks, storage.ordinary, storage.window, storage.window_storage = [], None, None, None
 
     def close(self) -> None:
@@ -357,6 +404,7 @@ class Pager:
         self.tidy()
         self.closed = True
         self.forecast.clear()
+        self.norms = Norms()
         self.mover.close()
         self.allocator.trim()
 

@@ -66,6 +66,8 @@ class Pins:
     def _release(self, pin: Pin, succeeded: bool) -> None:
         mover = self._mover
         for block, mode in pin.blocks.items():
+            if mode is not Mode.READ:
+                block.backing.norms = None
             block.pins -= 1
             self.nbytes -= 0 if block.pins else block.size
             if block.tier != mover.host.name:

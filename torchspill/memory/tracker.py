@@ -98,6 +98,8 @@ class Tracker:
                         self.adopt(root, rename=False, spare_graphs=False)
             if not any(isinstance(p, PagedTensor) and storage_of(p).pager is self._pager for p in parameters):
                 return
+            if not after:
+                self._pager.deferrals.note_step(id(optimizer))
             self.adopter.adopt_optimizer(optimizer)
             self.adopter.adopt_aliases()
             self._pager.page_all_unshared()

@@ -239,13 +239,31 @@ class Dispatcher:
             for pager in sorted({operand.storage.pager for operand in operands}, key=id):
                 stack.enter_context(pager.exclusive())
                 pager.prepare()
-            if kernels.should_slice(call, operands, page_results):
-                result = kernels.run_sliced(call, operands, page_results)
-            else:
-                result = kernels.run_whole(call, operands)
+            written = [operand.storage for operand in operands if operand.mode is not Mode.READ]
+            for storage in written:
+                storage.pager.note_write(storage)
+            if call.facts.norm and (known := source.pager.norms.ask(call, operands)) is not None:
+                return known
             if page_results:
-                result = self._adopt_large(result, [operand.storage for operand in operands])
-            return self._wrap_results(result)
+                deferred, result = source.pager.deferrals.defer(call, operands, self.wrap)
+                if deferred:
+                    return result
+            result = self._run_now(call, operands, page_results)
+            for storage in written:
+                if storage.label.kind is Kind.GRADIENT and storage.is_out_of_reach():
+                    storage.backing.norms = storage.pager.norms.after_write(storage)
+            return result
+
+    def _run_now(self, call: Call, operands: list[Operand], page_results: bool) -> Any:
+        for operand in operands:
+            operand.storage.pager.deferrals.catch_up([operand.storage])
+        if kernels.should_slice(call, operands, page_results):
+            result = kernels.run_sliced(call, operands, page_results)
+        else:
+            result = kernels.run_whole(call, operands)
+        if page_results:
+            result = self._adopt_large(result, [operand.storage for operand in operands])
+        return self._wrap_results(result)
 
     def _operands(self, call: Call) -> tuple[list[Operand], bool]:
         """The paged operands, and whether all the others are scalars."""

@@ -134,7 +134,7 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
 
 
 def should_slice(call: Call, operands: Sequence[Operand], page_result: bool) -> bool:
-    """Whether the op is large, and its operands line up element by element in memory."""
+    """Whether the op is large, and can be cut."""
     # One slice may be the whole op, for the sake of computing straight into the result's block.
     direct = page_result and call.facts.into is not None and not call.facts.written
     large = _SMALLEST_DIRECT_RESULT if direct else math.inf
@@ -142,6 +142,11 @@ def should_slice(call: Call, operands: Sequence[Operand], page_result: bool) -> 
         o.wrapper.nbytes > min(o.storage.pager.block_bytes, large) for o in operands
     ):
         return False
+    return lines_up(call, operands)
+
+
+def lines_up(call: Call, operands: Sequence[Operand]) -> bool:
+    """Whether the operands match element by element in memory."""
     model = max(operands, key=lambda operand: len(operand.layout.shape))
     if not _has_unambiguous_layout(model) or not _keeps_layout(call, model):
         return False
@@ -194,32 +199,37 @@ def _overlap(written: Operand, other: Operand) -> bool:
 def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> Any:
     """Like ``run_whole``, but with only a slice of each operand, and of the result, in memory at a time."""
     model = max(operands, key=lambda operand: len(operand.layout.shape))
-    ranges = _ranges(call, operands, math.prod(model.layout.shape))
+    ranges = slice_ranges(call, operands, math.prod(model.layout.shape))
     if call.facts.name == "equal":
-        return all(_run_slice(call, operands, start, stop) for start, stop in ranges)
+        return all(run_slice(call, operands, start, stop) for start, stop in ranges)
     if call.facts.written:
         for start, stop in ranges:
             try:
-                _run_slice(call, operands, start, stop)
+                run_slice(call, operands, start, stop)
             except TorchspillError as error:
                 if start:
                     written = next(operand for operand in operands if operand.mode is not Mode.READ)
                     note_half_done(error, call, f"part of the {written.storage.label}")
                 raise
-        if not private.schema(call.facts.op).returns:
-            return None
-        return next(value for name, value in call.arguments() if name in call.facts.written)
+        return written_result(call)
 
     if page_result and call.facts.into is not None:
         return _run_into_result(call, operands, model, ranges)
     result: Paged | Tensor | None = None
     for start, stop in ranges:
-        part = _run_slice(call, operands, start, stop)
+        part = run_slice(call, operands, start, stop)
         values = part[0] if isinstance(part, list) else part
         if result is None:
             result = _blank_result(model, values.dtype, page_result)
-        _fill(result, start, stop, values)
+        fill(result, start, stop, values)
     return [result] if isinstance(part, list) else result
+
+
+def written_result(call: Call) -> Any:
+    """What an op returns that writes to its arguments."""
+    if not private.schema(call.facts.op).returns:
+        return None
+    return next(value for name, value in call.arguments() if name in call.facts.written)
 
 
 def note_half_done(error: Exception, call: Call, what: str) -> None:
@@ -232,18 +242,18 @@ def _run_into_result(
 ) -> Paged | Tensor:
     """Saves allocating the result and copying it, which is a third of default AdamW's work."""
     assert call.facts.into is not None
-    result = _blank_result(model, _run_slice(call, operands, 0, 0).dtype, paged=True)
+    result = _blank_result(model, run_slice(call, operands, 0, 0).dtype, paged=True)
     out = result
     if isinstance(result, Paged):
         out = result.storage.shell(result.layout)
         operands = [*operands, Operand(out, *result, Mode.OVERWRITE)]
     into = Call(facts_of(call.facts.into), call.args, {**call.kwargs, "out": out})
     for start, stop in ranges:
-        _run_slice(into, operands, start, stop)
+        run_slice(into, operands, start, stop)
     return result
 
 
-def _ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterator[tuple[int, int]]:
+def slice_ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterator[tuple[int, int]]:
     longest = min(operand.storage.pager.block_bytes // operand.layout.dtype.itemsize for operand in operands)
     if numel <= longest:
         return iter([(0, numel)])
@@ -252,7 +262,7 @@ def _ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterator[tup
     return slices(numel, longest, torch.get_num_threads())
 
 
-def _run_slice(call: Call, operands: Sequence[Operand], start: int, stop: int) -> Any:
+def run_slice(call: Call, operands: Sequence[Operand], start: int, stop: int) -> Any:
     parts = [o._replace(layout=o.layout.flat(start, stop)) if o.layout.shape else o for o in operands]
     with Pinned(call.facts.name, [Span(p.storage, *p.layout.byte_range(), p.mode) for p in parts]) as pinned:
         reals = {id(part.wrapper): part.layout.over(pinned.real(part.storage)) for part in parts}
@@ -277,7 +287,7 @@ def _blank_result(model: Operand, dtype: torch.dtype, paged: bool) -> Paged | Te
     return torch.empty_strided(layout.shape, layout.stride, dtype=dtype, device=private.CPU)
 
 
-def _fill(result: Paged | Tensor, start: int, stop: int, values: Tensor) -> None:
+def fill(result: Paged | Tensor, start: int, stop: int, values: Tensor) -> None:
     if isinstance(result, Tensor):
         Layout.of(result).flat(start, stop).over(result.untyped_storage()).copy_(values)
         return

@@ -39,6 +39,7 @@ _ELEMENTWISE = _names("""
     maximum minimum mul nan_to_num ne neg pow reciprocal round rsqrt rsub sgn sign sqrt sub trunc where zero
 """)
 _FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
+_NORMS = _names("norm linalg_vector_norm linalg__powsum _foreach_norm _foreach_powsum")
 _OVERWRITES = _names("copy_ fill_ zero_ _foreach_copy_ _foreach_zero_")
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _LAYOUT_QUERIES = _names("is_same_size is_set_to is_pinned _has_same_storage_numel")
@@ -51,7 +52,7 @@ _AUTOCAST_INSIDE = _names("_transformer_encoder_layer_fwd _native_multi_head_att
 _POINT_TO_POINT = _names("send recv_ recv_any_source_")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OpFacts:
     op: private.Op
     name: str
@@ -64,6 +65,7 @@ class OpFacts:
     # The same elementwise op, with its result in an ``out`` argument.
     into: private.Op | None = None
     fused_optimizer: bool = False
+    norm: bool = False
     has_out: bool = False
     overwrites_self: bool = False
     blank: bool = False
@@ -102,6 +104,7 @@ def facts_of(op: private.Op) -> OpFacts:
         elementwise=fused or (stem in _ELEMENTWISE and not (stem == "pow" and scalar_first)),
         into=_out_variant(op) if name in _ELEMENTWISE else None,
         fused_optimizer=fused,
+        norm=name in _NORMS and not has_out,
         has_out=has_out,
         overwrites_self=name in _OVERWRITES,
         blank=name in _BLANK_FACTORIES,

@@ -9,6 +9,8 @@ A PagedStorage stands for one torch storage, and all of its views share it. Its 
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
 - Behind a *window* onto the spill file, while the storage that a saver was given lives.
 
+Blocks may be behind the program by some deferred ops. See Note [Deferred ops].
+
 Note [Alignment]
 Matrix-vector kernels round differently when a matrix is not aligned, as weights mapped from a file often
 are not. So wherever a storage's bytes go, their address stays the same modulo ALIGNMENT.
@@ -19,7 +21,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -36,6 +38,10 @@ from torchspill.memory.tiers.disk import DiskRegion
 from torchspill.memory.tiers.host import HostRegion
 from torchspill.memory.tiers.transfers import Transfer
 from torchspill.memory.tiers.window import Window
+
+if TYPE_CHECKING:
+    from torchspill.memory.stateful.deferral import Deferrals, DeferredOp
+    from torchspill.memory.stateful.norms import Norms
 
 # Paging anything smaller than a page cannot save memory.
 SMALLEST_PAGED_BYTES = PAGE
@@ -87,6 +93,8 @@ class Backing:
     # Raw writes may arrive through a window, so a read ahead of the next op could be stale.
     exposed: bool = False
     alive: bool = True
+    # Norms that were taken ahead of time. Whatever may change the values drops them.
+    norms: list[Any] | None = None
 
     @property
     def padded_bytes(self) -> int:
@@ -125,6 +133,15 @@ class Block(StatefulTensor):
         raise StateError(f"{purpose}: a block's bytes are reached only through its paged tensor.")
 
 
+class Backlog:
+    """The last op that was deferred on a storage. It lives as long as any of the storage's wrappers."""
+
+    __slots__ = ("__weakref__", "last")
+
+    def __init__(self) -> None:
+        self.last: DeferredOp | None = None
+
+
 class PagedStorage:
     """See Note [Where the values are]."""
 
@@ -141,6 +158,7 @@ class PagedStorage:
         self.resident: UntypedStorage | None = None
         self.repointed: weakref.WeakValueDictionary[int, Tensor] | None = None
         self._placeholder: weakref.ref[UntypedStorage] | None = None
+        self._backlog: weakref.ref[Backlog] | None = None
 
     def __del__(self) -> None:
         self.pager.forget(self.backing, self.blocks)
@@ -159,6 +177,18 @@ class PagedStorage:
             return self.ordinary
         return self.window_storage()
 
+    def is_out_of_reach(self) -> bool:
+        """Whether only ops can touch the values: no alias, saver or collective has their address."""
+        return (
+            self.outside() is None
+            and self.repointed is None
+            and self.backing.alive
+            and not any(block.pins for block in self.blocks)
+        )
+
+    def backlog(self) -> Backlog | None:
+        return None if self._backlog is None else self._backlog()
+
     def real_storage(self, address: int, nbytes: int, owner: object) -> UntypedStorage:
         """A torch storage that leads back to this one."""
         storage = private.storage_at(address, nbytes, owner)
@@ -172,7 +202,9 @@ class PagedStorage:
         """
         placeholder = None if self._placeholder is None else self._placeholder()
         if placeholder is None or placeholder.nbytes() != self.nbytes:
-            placeholder = self.real_storage(0, self.nbytes, None)
+            backlog = self.backlog() or Backlog()
+            placeholder = self.real_storage(0, self.nbytes, backlog)
+            self._backlog = weakref.ref(backlog)
             self._placeholder = weakref.ref(placeholder)
         shell = layout.over(placeholder)
         private.forbid_data_pointer(shell)
@@ -239,6 +271,8 @@ class Pager(Protocol):
     block_bytes: int
     closed: bool
     in_forward: bool
+    deferrals: "Deferrals"
+    norms: "Norms"
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """The lock on all of the pager's storages."""
@@ -246,14 +280,26 @@ class Pager(Protocol):
     def prepare(self) -> None:
         """Does the work that has come up since the last op, and raises the errors of background threads."""
 
+    def tidy(self) -> None:
+        """Frees what has died."""
+
+    def is_spilling(self) -> bool:
+        """Whether a model has run, and some blocks are only on disk."""
+
+    def note_write(self, storage: PagedStorage) -> None:
+        """The program has changed the storage, whether or not the op has run."""
+
     def pin(self, op: str, spans: Sequence[Span]) -> Pin:
-        """Brings the spans into memory, and holds them there."""
+        """Brings the spans into memory, and holds them there. It runs no deferred op."""
 
     def unpin(self, pin: Pin, succeeded: bool) -> None:
         """Lets them go, as soon as nothing refers to the pin's storages."""
 
     def create(self, nbytes: int, label: Label, lead: int = 0) -> PagedStorage:
         """A storage of zeros."""
+
+    def clear(self, storage: PagedStorage) -> None:
+        """Makes a storage zeros again, by dropping its blocks' contents."""
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
         """Takes an ordinary storage, to be paged once no other tensor shares it."""

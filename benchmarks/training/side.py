@@ -1,0 +1,119 @@
+"""One side's process. For each line of input it takes a step, and prints what it measured."""
+
+import contextlib
+import json
+import os
+import resource
+import sys
+import time
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from training.turns import Side
+
+
+def build_model(side):
+    config = LlamaConfig(
+        num_hidden_layers=side.layers,
+        hidden_size=side.hidden,
+        intermediate_size=side.intermediate,
+        num_attention_heads=side.heads,
+        vocab_size=side.vocabulary,
+    )
+    model = LlamaForCausalLM(config)
+    if side.checkpointing:
+        model.gradient_checkpointing_enable()
+    return model
+
+
+class Plain:
+    def __init__(self, side):
+        self.model = build_model(side)
+        options = {} if side.adamw == "default" else {side.adamw: True}
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=side.learning_rate, **options)
+
+    def backward(self, loss):
+        loss.backward()
+
+    def update(self):
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def counters(self):
+        return {}
+
+    def close(self):
+        pass
+
+
+class Paged(Plain):
+    """A step's update runs in the next step's forward pass, so each timed step holds one whole update."""
+
+    def __init__(self, side):
+        import torchspill
+
+        self.manager = torchspill.Manager(side.budget, eviction=side.eviction, spill_dir=side.spill_dir)
+        with self.manager.init():
+            super().__init__(side)
+
+    def update(self):
+        super().update()
+        # Or they would finish off the clock, during another side's turn.
+        with self.manager._pager.exclusive():
+            self.manager._pager.mover.settle_all()
+
+    def counters(self):
+        stats = self.manager.stats()
+        return {name: getattr(stats, name) for name in ("bytes_read", "bytes_written", "stall_seconds")}
+
+    def close(self):
+        print(self.manager.report(), file=sys.stderr)
+
+
+def engine_for(side):
+    if side.engine == "deepspeed":
+        from training.zero_infinity import ZeroInfinity
+
+        return ZeroInfinity(side, build_model)
+    return {"plain": Plain, "paged": Paged}[side.engine](side)
+
+
+def take_step(engine, tokens):
+    def reading():
+        return {"seconds": time.perf_counter(), **engine.counters()}
+
+    start = reading()
+    loss = engine.model(input_ids=tokens, labels=tokens).loss
+    forward = reading()
+    engine.backward(loss)
+    backward = reading()
+    engine.update()
+    end = reading()
+    step = {"loss": loss.item(), "rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    for name in start:
+        step[name] = end[name] - start[name]
+        step[f"forward_{name}"] = forward[name] - start[name]
+        step[f"backward_{name}"] = backward[name] - forward[name]
+    return step
+
+
+def main(side):
+    # Libraries print too, and only answers may reach the parent.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    torch.set_num_threads(side.threads)
+    torch.manual_seed(0)
+    with contextlib.closing(engine_for(side)) as engine:
+        generator = torch.Generator().manual_seed(0)
+        print("{}", file=answers)
+        for _ in sys.stdin:
+            if side.fixed_batch:
+                generator.manual_seed(0)
+            tokens = torch.randint(side.vocabulary, (side.batch, side.length), generator=generator)
+            print(json.dumps(take_step(engine, tokens)), file=answers)
+
+
+if __name__ == "__main__":
+    main(Side(**json.loads(sys.argv[1])))

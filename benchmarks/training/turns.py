@@ -1,0 +1,103 @@
+"""Runs each side of a comparison in a process of its own.
+
+The sides take steps in turn, so that a machine whose speed drifts slows them all alike.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Side:
+    """The defaults are the reference run's."""
+
+    name: str
+    engine: str = "paged"  # Or "plain", or "deepspeed".
+    layers: int = 16
+    hidden: int = 1536
+    intermediate: int = 4096
+    heads: int = 12
+    vocabulary: int = 8192
+    batch: int = 2
+    length: int = 512
+    fixed_batch: bool = False
+    learning_rate: float = 1e-4
+    adamw: str = "fused"
+    checkpointing: bool = False
+    threads: int = 2
+    budget: str = "512MiB"
+    eviction: str = "heap"
+    spill_dir: str | None = None
+    python: str = sys.executable
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def but(self, name, **changes):
+        return dataclasses.replace(self, name=name, **changes)
+
+
+@dataclass
+class Result:
+    side: Side
+    warm_up: int
+    steps: list[dict] = field(default_factory=list)
+
+    def mean(self, name):
+        return statistics.mean(step.get(name, 0) for step in self.steps[self.warm_up :])
+
+    @property
+    def seconds(self):
+        return self.mean("seconds")
+
+    @property
+    def losses(self):
+        return [step["loss"] for step in self.steps]
+
+    @property
+    def rss_mib(self):
+        return self.steps[-1]["rss_mib"]
+
+
+def take_turns(sides, steps, warm_up=2):
+    results = [Result(side, warm_up) for side in sides]
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(_started(side)) for side in sides]
+        for side, process in zip(sides, processes, strict=True):
+            _answer(side, process)
+        for number in range(warm_up + steps):
+            for result, process in zip(results, processes, strict=True):
+                process.stdin.write("\n")
+                step = _answer(result.side, process)
+                result.steps.append(step)
+                progress = f"step {number}: loss {step['loss']:.6f}, {step['seconds']:.1f} s"
+                print(f"{result.side.name}, {progress}", file=sys.stderr)
+    return results
+
+
+@contextlib.contextmanager
+def _started(side):
+    process = subprocess.Popen(
+        [side.python, "-m", "training.side", json.dumps(dataclasses.asdict(side))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        bufsize=1,
+        env={**os.environ, **side.environment, "PYTHONPATH": str(Path(__file__).parents[1])},
+    )
+    try:
+        yield process
+        process.stdin.close()
+        process.wait(60)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _answer(side, process):
+    return json.loads(process.stdout.readline() or sys.exit(f"{side.name} failed: see its error above."))

@@ -1,0 +1,45 @@
+"""What a kernel's result depends on besides its arguments, for ops that run earlier or later than called."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torchspill import _torch_private as private
+
+
+class Circumstances(NamedTuple):
+    threads: int
+    flushes_denormals: bool
+    dispatch_keys: Any
+
+    @classmethod
+    def now(cls) -> "Circumstances":
+        return cls(torch.get_num_threads(), _flushes_denormals(), private.dispatch_keys())
+
+    def rounds_like(self, other: "Circumstances") -> bool:
+        return (self.threads, self.flushes_denormals) == (other.threads, other.flushes_denormals)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Also hides ops from the modes, autocast and transforms of whatever is running now."""
+        current = self.now()
+        self._apply_over(current)
+        try:
+            with private.with_dispatch_keys(self.dispatch_keys), private.without_torch_function():
+                yield
+        finally:
+            current._apply_over(self)
+
+    def _apply_over(self, other: "Circumstances") -> None:
+        if self.threads != other.threads:
+            torch.set_num_threads(self.threads)
+        if self.flushes_denormals != other.flushes_denormals:
+            torch.set_flush_denormal(self.flushes_denormals)
+
+
+def _flushes_denormals() -> bool:
+    """torch has no getter, but the setting is the CPU's, so Python's floats show it."""
+    return sys.float_info.min / 2 == 0
