@@ -1,128 +1,188 @@
-"""The reference run, paged beside plain.
+"""Training, paged beside plain. It exits with 1 if a target is missed.
 
-Each side has a process of its own. They take steps in turn, so that a machine whose speed drifts
-slows both alike.
+reference  A Llama of 478M parameters in a budget of 512 MiB.
+in-memory  The same with a budget that holds everything.
+deepspeed  The reference run beside DeepSpeed ZeRO-3 on disk. Needs --deepspeed-python.
+large      A Llama of 1.78B parameters, 26.5 GiB of training state, in 1 GiB.
+tensors    Bookkeeping for 10,000 small tensors against 1,000, and memory over many steps.
+sweep      Plots step time against budget and against tokens. Needs matplotlib.
 """
 
 import argparse
-import json
-import resource
-import statistics
-import subprocess
+import itertools
 import sys
-import time
 
-WARM_UP_STEPS = 2
-RSS_TARGET_MIB = 1200
-TIME_TARGET = 1.6
+import torch
+from training import many_tensors
+from training.floor import Disk
+from training.turns import Side, take_turns
+
+
+class Targets:
+    def __init__(self):
+        self.met = True
+
+    def check(self, what, met):
+        print(f"{what}: {'met' if met else 'MISSED'}")
+        self.met &= met
+
+    def at_most(self, what, value, target):
+        self.check(
+            f"{what} is {value:,.{2 if value < 100 else 0}f}, against at most {target:,}", value <= target
+        )
+
+
+def reference_side(args, **defaults):
+    options = ("layers", "threads", "adamw", "budget", "eviction", "spill_dir")
+    given = {name: getattr(args, name) for name in options if getattr(args, name) is not None}
+    return Side("torchspill", **defaults | given)
+
+
+def plain_twin(side):
+    return side.but("plain", engine="plain")
+
+
+def print_table(results):
+    print(f"\n{'':<36}{'s a step':>10}{'RSS, MiB':>10}{'GB read':>10}{'written':>10}{'s waited':>10}")
+    for result in results:
+        row = f"{result.side.name:<36}{result.seconds:>10.1f}{result.rss_mib:>10,.0f}"
+        if result.side.engine == "paged":
+            read, written = (result.mean(name) / 1e9 for name in ("bytes_read", "bytes_written"))
+            row += f"{read:>10.1f}{written:>10.1f}{result.mean('stall_seconds'):>10.1f}"
+        print(row)
+    print()
+
+
+def check_reference(targets, disk, plain, paged):
+    floor = disk.floor(paged, plain)
+    print(f"{disk} A step's bytes take it {disk.seconds(paged):.1f} s.")
+    print(f"The floor is {floor:.1f} s, {floor / plain.seconds:.2f} times plain's step.")
+    targets.check("Equal losses", paged.losses == plain.losses)
+    targets.at_most("Step time over plain's", paged.seconds / plain.seconds, 1.15)
+    targets.at_most("Peak RSS in MiB", paged.rss_mib, 1200)
+
+
+def reference(args, targets):
+    side, disk = reference_side(args), Disk.measure(args.spill_dir)
+    results = take_turns([plain_twin(side), side], args.steps)
+    print_table(results)
+    check_reference(targets, disk, *results)
+
+
+def in_memory(args, targets):
+    side = reference_side(args, budget="12GiB")
+    plain, paged = results = take_turns([plain_twin(side), side], args.steps)
+    print_table(results)
+    targets.check("Equal losses", paged.losses == plain.losses)
+    targets.at_most("Step time over plain's", paged.seconds / plain.seconds, 1.03)
+    targets.check("No disk traffic", not any(s["bytes_read"] or s["bytes_written"] for s in paged.steps))
+
+
+def deepspeed(args, targets):
+    if not args.deepspeed_python:
+        sys.exit("Pass --deepspeed-python. benchmarks/training/zero_infinity.py says how to set it up.")
+    side, disk = reference_side(args), Disk.measure(args.spill_dir)
+    peer = side.but("DeepSpeed", engine="deepspeed", python=args.deepspeed_python)
+    malloc = {"MALLOC_MMAP_THRESHOLD_": "1048576", "THP_MEM_ALLOC_ENABLE": "1"}
+    tuned = peer.but("DeepSpeed, malloc tuned", environment=malloc)
+    lean = tuned.but("DeepSpeed, tuned and checkpointing", checkpointing=True)
+    # In two groups, as memory does not hold all five.
+    plain, paged, *peers = take_turns([plain_twin(side), side, tuned], args.steps)
+    peers += take_turns([peer, lean], args.steps)
+    print_table([plain, paged, *peers])
+    check_reference(targets, disk, plain, paged)
+    speedup = min(result.seconds for result in peers) / paged.seconds
+    targets.check(f"{speedup:.2f} times faster than its fastest, against at least 1.4", speedup >= 1.4)
+    targets.at_most("RSS over its leanest", paged.rss_mib / min(result.rss_mib for result in peers), 0.5)
+
+
+def large(args, targets):
+    shape = {"layers": 32, "hidden": 2048, "intermediate": 5632, "heads": 16, "vocabulary": 32000}
+    side = reference_side(args, **shape, batch=1, fixed_batch=True, learning_rate=1e-5, budget="1GiB")
+    disk = Disk.measure(args.spill_dir)
+    # The last forward pass runs the update of the step before it.
+    (paged,) = take_turns([side], args.steps - 1)
+    print_table([paged])
+    print(f"{disk} A step's bytes take it {disk.seconds(paged):.1f} s.")
+    falling = all(later < earlier for earlier, later in itertools.pairwise(paged.losses))
+    targets.check(f"A falling loss ({', '.join(f'{loss:.3f}' for loss in paged.losses)})", falling)
+    targets.at_most("Peak RSS in MiB", paged.rss_mib, 2048)
+
+
+def tensors(args, targets):
+    torch.set_num_threads(args.threads or 1)
+    few, many = many_tensors.bookkeeping_seconds((1000, 10_000), args.steps, args.spill_dir)
+    print(f"Paging adds {few * 1e6:.0f} us an op with 1,000 tensors, and {many * 1e6:.0f} us with 10,000.")
+    targets.at_most("Their ratio", many / few, 1.5)
+    if args.memory_steps:
+        rss = list(many_tensors.rss_by_step(args.memory_tensors, args.memory_steps, args.spill_dir))
+        tenth = max(len(rss) // 10, 1)
+        early, late = max(rss[:tenth]), max(rss[-tenth:])
+        print(f"RSS is {early:.1f} MiB in the first tenth of {len(rss)} steps, and {late:.1f} in the last.")
+        targets.at_most("Their ratio", late / early, 1.01)
+
+
+def sweep(args, targets):
+    from training.plot import Point, draw
+
+    side, disk = reference_side(args), Disk.measure(args.spill_dir)
+
+    def points(sides_by_x):
+        sides = list(sides_by_x.values())
+        plain, *results = take_turns([plain_twin(sides[0]), *sides], args.steps)
+        print_table([plain, *results])
+        targets.check("Equal losses", all(paged.losses == plain.losses for paged in results))
+        for x, paged in zip(sides_by_x, results, strict=True):
+            seconds = plain.seconds, paged.seconds, disk.seconds(paged), disk.floor(paged, plain)
+            yield Point(x, *seconds, paged.mean("bytes_written") / 1e9)
+
+    sides = {mib: side.but(f"{mib} MiB", budget=f"{mib}MiB") for mib in (128, 512, 2048, 4096)}
+    *by_budget, _ = points(
+        sides | {None: side.but("512 MiB, by the queue", budget="512MiB", eviction="queue")}
+    )
+    by_tokens = [by_budget[1]._replace(x=side.batch * side.length)]
+    for batch, length in ((1, 128), (1, 512), (4, 512)):
+        shaped = side.but(f"{batch * length} tokens", budget="512MiB", batch=batch, length=length)
+        by_tokens += points({batch * length: shaped})
+    print(disk)
+    panels = {"Budget in MiB, at 1,024 tokens": by_budget, "Tokens a step, in 512 MiB": sorted(by_tokens)}
+    print(panels)
+    draw(panels, args.plot)
+
+
+CASES = {
+    "reference": reference,
+    "in-memory": in_memory,
+    "deepspeed": deepspeed,
+    "large": large,
+    "tensors": tensors,
+    "sweep": sweep,
+}
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", default="512MiB")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("case", nargs="?", choices=CASES, default="reference")
+    parser.add_argument("--budget")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after two to warm up")
-    parser.add_argument("--layers", type=int, default=16)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--adamw", choices=["default", "foreach", "fused"], default="default")
-    parser.add_argument("--eviction", choices=["heap", "queue"], default="heap")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--adamw", choices=["default", "foreach", "fused"], help="by default, fused")
+    parser.add_argument("--eviction", choices=["heap", "queue"])
     parser.add_argument("--spill-dir")
-    parser.add_argument("--side", choices=["plain", "paged"], help=argparse.SUPPRESS)
-    return parser.parse_args()
-
-
-def run_side(args):
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    import torchspill
-
-    torch.set_num_threads(args.threads)
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        num_hidden_layers=args.layers,
-        hidden_size=1536,
-        intermediate_size=4096,
-        num_attention_heads=12,
-        vocab_size=8192,
-    )
-    manager = None
-    if args.side == "paged":
-        manager = torchspill.Manager(args.budget, eviction=args.eviction, spill_dir=args.spill_dir)
-        with manager.init():
-            model = LlamaForCausalLM(config)
-    else:
-        model = LlamaForCausalLM(config)
-    options = {} if args.adamw == "default" else {args.adamw: True}
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, **options)
-
-    losses, seconds, stats = [], [], []
-    for step in range(WARM_UP_STEPS + args.steps):
-        print(flush=True)
-        input()  # Waits for its turn.
-        start = time.perf_counter()
-        tokens = torch.randint(config.vocab_size, (2, 512))
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        stats.append(manager and manager.stats())
-        seconds.append(time.perf_counter() - start)
-        print(f"{args.side} step {step}: loss {losses[-1]:.6f}, {seconds[-1]:.1f} s", file=sys.stderr)
-
-    result = {
-        "losses": losses,
-        "seconds": statistics.mean(seconds[WARM_UP_STEPS:]),
-        "rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-    }
-    if manager:
-        print(manager.report(), file=sys.stderr)
-        for name in ("bytes_read", "bytes_written", "stall_seconds"):
-            result[name] = (getattr(stats[-1], name) - getattr(stats[WARM_UP_STEPS - 1], name)) / args.steps
-    print(json.dumps(result), flush=True)
-
-
-def compare(args):
-    command = [sys.executable, __file__, *sys.argv[1:], "--side"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    sides = [subprocess.Popen([*command, side], **pipes) for side in ("plain", "paged")]
-
-    def answer(side):
-        return side.stdout.readline() or sys.exit("One side failed: see its error above.")
-
-    def take_step(side):
-        side.stdin.write("\n")
-        return answer(side)
-
-    try:
-        answers = [answer(side) for side in sides]
-        for _ in range(WARM_UP_STEPS + args.steps):
-            answers = [take_step(side) for side in sides]
-    finally:
-        for side in sides:
-            side.kill()
-    plain, paged = map(json.loads, answers)
-    ratio = paged["seconds"] / plain["seconds"]
-    equal = paged["losses"] == plain["losses"]
-    print(f"\n{'':<8}{'seconds a step':>16}{'peak RSS, MiB':>16}")
-    for side, result in (("plain", plain), ("paged", paged)):
-        print(f"{side:<8}{result['seconds']:>16.1f}{result['rss_mib']:>16,.0f}")
-    read, written, stall = paged["bytes_read"] / 1e9, paged["bytes_written"] / 1e9, paged["stall_seconds"]
-    print(
-        f"\nA paged step reads {read:.1f} GB, writes {written:.1f} GB and waits {stall:.1f} s for the disk."
-    )
-    print(f"Losses equal: {equal}")
-    print(f"Step time: {ratio:.2f} times plain's (target: at most {TIME_TARGET})")
-    print(f"Peak RSS: {paged['rss_mib']:,.0f} MiB (target: at most {RSS_TARGET_MIB:,})")
-    return equal and ratio <= TIME_TARGET and paged["rss_mib"] <= RSS_TARGET_MIB
+    parser.add_argument("--deepspeed-python", help="the interpreter of an environment that has DeepSpeed")
+    parser.add_argument("--memory-steps", type=int, default=500, help="for tensors")
+    parser.add_argument("--memory-tensors", type=int, default=10_000, help="for tensors")
+    parser.add_argument("--plot", default="step-time.png", help="where sweep draws")
+    args = parser.parse_args()
+    if args.steps < (2 if args.case == "large" else 1):
+        parser.error("--steps must be at least 1, and 2 for the large case.")
+    return args
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments()
-    if arguments.steps < 1:
-        sys.exit("--steps must be at least 1.")
-    if arguments.side:
-        run_side(arguments)
-    else:
-        sys.exit(0 if compare(arguments) else 1)
+    arguments, results = parse_arguments(), Targets()
+    CASES[arguments.case](arguments, results)
+    sys.exit(0 if results.met else 1)

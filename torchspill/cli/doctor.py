@@ -1,11 +1,8 @@
 """``torchspill doctor``. It builds nothing."""
 
 import importlib.metadata
-import mmap
-import os
 import platform
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +13,7 @@ from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import MIB, format_size
 from torchspill.errors import BuildError, TorchspillError
 from torchspill.memory.tiers.folder import default_folder, file_system_of, is_in_ram
+from torchspill.memory.tiers.speed import measure_speed
 from torchspill.memory.tiers.spill_file import SpillFile
 from torchspill.ops import _BUILDERS, OpBuilder
 from torchspill.ops.build_cache import cache_folder
@@ -23,8 +21,7 @@ from torchspill.ops.toolchain import REFERENCE, chosen_kernels, find_compiler
 
 Rows = Iterator[tuple[str, str]]
 
-_TRANSFER_BYTES = 16 * MIB
-_MOST_TRANSFERS = 16
+_MOST_BYTES = 256 * MIB
 _MOST_SECONDS = 2.0
 
 
@@ -71,27 +68,9 @@ def _disk(folder: Path) -> Rows:
     advice = ". It is in RAM, so spilling there frees no memory" if is_in_ram(folder) else ""
     free = shutil.disk_usage(folder).free
     yield "file system", f"{file_system_of(folder) or 'unknown'}, {format_size(free)} free{advice}"
-    nbytes, write_seconds, read_seconds = _measure(file, min(_MOST_TRANSFERS, free // 4 // _TRANSFER_BYTES))
-    speeds = f"reads {nbytes / read_seconds / 1e9:.2f} GB/s, writes {nbytes / write_seconds / 1e9:.2f} GB/s"
-    yield "speed", f"{speeds} ({format_size(nbytes)}, {'direct' if file.direct else 'buffered'} I/O)"
-
-
-def _measure(file: SpillFile, transfers: int) -> tuple[int, float, float]:
-    """The bytes, and the seconds to write and to read them."""
-    buffer = memoryview(mmap.mmap(-1, _TRANSFER_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-    buffer[:] = os.urandom(MIB) * (_TRANSFER_BYTES // MIB)  # Some file systems compress.
-    start, nbytes = time.perf_counter(), 0
-    while not nbytes or (
-        nbytes < transfers * _TRANSFER_BYTES and time.perf_counter() < start + _MOST_SECONDS
-    ):
-        file.grow(nbytes + _TRANSFER_BYTES)
-        file.write(nbytes, buffer)
-        nbytes += _TRANSFER_BYTES
-    file.drop_cache()
-    written = time.perf_counter()
-    for offset in range(0, nbytes, _TRANSFER_BYTES):
-        file.read(offset, buffer)
-    return nbytes, written - start, time.perf_counter() - written
+    speed = measure_speed(file, min(_MOST_BYTES, free // 4), _MOST_SECONDS)
+    speeds = f"reads {speed.reads / 1e9:.2f} GB/s, writes {speed.writes / 1e9:.2f} GB/s"
+    yield "speed", f"{speeds} ({format_size(speed.nbytes)}, {'direct' if file.direct else 'buffered'} I/O)"
 
 
 def _ops() -> Rows:

@@ -3,14 +3,22 @@
 glibc seldom reuses the hole that a freed tensor leaves, because an aligned request asks for a little more
 than its size, so its heap grows by most of what a step allocates. Trimming gives the holes back. That alone
 is slow, as each new tensor then faults in page by page, so the heap is also put on huge pages.
+
+Huge pages still have to be zeroed, which is a tenth of a step. So where there is a compiler, a large model's
+tensors come from the arena in ops/csrc/arena.cpp, which reuses its holes and seldom needs trimming.
 """
 
+import contextlib
 import ctypes
 import mmap
+import threading
 import time
 
 from torchspill import _libc
 from torchspill._sizes import MIB
+from torchspill.errors import BuildError
+from torchspill.ops.arena import ArenaBuilder
+from torchspill.ops.toolchain import REFERENCE, chosen_kernels
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MALLOC_SETTINGS = {
@@ -20,8 +28,28 @@ _MALLOC_SETTINGS = {
     _M_TOP_PAD: 256 * MIB,
     _M_TRIM_THRESHOLD: 2**31 - 1,
 }
-_GROWTH_BEFORE_TRIM = 32 * MIB
+# The holes between tensors are about as large as the tensors.
+_LEAST_HOLES_ALLOWED, _MOST_HOLES_ALLOWED = 32 * MIB, 96 * MIB
 _SECONDS_BETWEEN_CHECKS = 0.002
+# Smaller models would not win back the arena's build.
+_MANAGED_BYTES_FOR_THE_ARENA = 64 * MIB
+
+
+class _Arena:
+    """There is one try in a process. Without it, training is only slower."""
+
+    def __init__(self) -> None:
+        self.library: ctypes.CDLL | None = None
+        self._tried = threading.Lock()
+
+    def install(self) -> None:
+        if self._tried.acquire(blocking=False) and chosen_kernels() != REFERENCE:
+            with contextlib.suppress(BuildError):
+                library = ArenaBuilder().load()
+                self.library = library if library.torchspill_arena_install() else None
+
+
+_arena = _Arena()
 
 
 class Allocator:
@@ -32,6 +60,7 @@ class Allocator:
         self._tune = tune and hasattr(self._libc, "malloc_trim")
         self._next_check = 0.0
         self._needed = 0
+        self._holes_allowed = _LEAST_HOLES_ALLOWED
         self._heap_end = 0
         self.peak_unmanaged = 0
         self.trims = 0
@@ -50,9 +79,12 @@ class Allocator:
             return False
         self._next_check = now + _SECONDS_BETWEEN_CHECKS
         anonymous, file_backed = _libc.resident_bytes()
-        if self._tune and anonymous - managed_bytes > self._needed + _GROWTH_BEFORE_TRIM:
+        # What an op took and gave back since the last check was in use too.
+        passing = 0 if _arena.library is None else _arena.library.torchspill_arena_fall()
+        self._holes_allowed = min(max(self._holes_allowed, 2 * passing), _MOST_HOLES_ALLOWED)
+        if self._tune and anonymous - managed_bytes > self._needed + self._holes_allowed:
             self.trim()
-            self._needed = max(self._needed, _libc.resident_bytes()[0] - managed_bytes)
+            self._needed = max(self._needed, _libc.resident_bytes()[0] + passing - managed_bytes)
         unmanaged = anonymous + file_backed - managed_bytes
         risen = unmanaged > self.peak_unmanaged
         self.peak_unmanaged = max(self.peak_unmanaged, unmanaged)
@@ -62,6 +94,12 @@ class Allocator:
         if self._tune:
             self.trims += 1
             self._libc.malloc_trim(0)
+            if _arena.library is not None:
+                _arena.library.torchspill_arena_trim()
+
+    def begin_pass(self, managed_bytes: int) -> None:
+        if self._tune and managed_bytes >= _MANAGED_BYTES_FOR_THE_ARENA:
+            _arena.install()
 
     def restart(self) -> None:
         """After much has been adopted, earlier readings say nothing about what is still unmanaged."""

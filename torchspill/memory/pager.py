@@ -147,6 +147,7 @@ class Pager:
             gc.collect()  # torch.save leaves its storages in a cycle, and they keep the values on disk.
             self._shown.clear()
         self.tidy()
+        self.allocator.begin_pass(self.ledger.total())
         self.deferrals.begin_round()
         self.forecast.begin_pass(kind, trains, bool(self.deferrals), self.mover.limit)
         self.mover.reorder()

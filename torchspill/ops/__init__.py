@@ -1,6 +1,7 @@
 """Native ops, built on first use. Each has a PyTorch reference, for where there is no compiler."""
 
 from torchspill.accelerator import get_arch_info
+from torchspill.ops.arena import ArenaBuilder
 from torchspill.ops.builder import OpBuilder
 from torchspill.ops.byte_cast import UtilsBuilder, cast_to_byte_tensor
 from torchspill.ops.ggml import GGMLBuilder
@@ -27,7 +28,13 @@ __all__ = [
     "weight_quantize",
 ]
 
-_BUILDERS: tuple[type[OpBuilder], ...] = (UtilsBuilder, RMSNormBuilder, QuantizedLinearBuilder, GGMLBuilder)
+_BUILDERS: tuple[type[OpBuilder], ...] = (
+    UtilsBuilder,
+    ArenaBuilder,
+    RMSNormBuilder,
+    QuantizedLinearBuilder,
+    GGMLBuilder,
+)
 _get_arch_info = get_arch_info  # PaddlePaddle's spelling.
 
 
