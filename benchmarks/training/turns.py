@@ -82,13 +82,14 @@ def take_turns(sides, steps, warm_up=2):
 
 @contextlib.contextmanager
 def _started(side):
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
         [side.python, "-m", "training.side", json.dumps(dataclasses.asdict(side))],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         bufsize=1,
-        env={**os.environ, **side.environment, "PYTHONPATH": str(Path(__file__).parents[1])},
+        env={**os.environ, **side.environment, "PYTHONPATH": paths},
     )
     try:
         yield process

@@ -6,6 +6,7 @@ The forecast is only a hint: a pass that departs from it is slower, never wrong.
 """
 
 import itertools
+import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -35,7 +36,7 @@ class Forecast:
         self.steps_foreseen = 0
         self._misses = 0
         self._prefetched_to = -1
-        self._recording: list[tuple[str, list[tuple[Backing, int, int, Mode]]]] = []
+        self._recording: list[tuple[str, tuple[Block, ...], tuple[Mode, ...]]] = []
         self._keys: tuple[Hashable, ...] = ()
         self._known: OrderedDict[Hashable, Schedule] = OrderedDict()
         self._plans: weakref.WeakKeyDictionary[Schedule, tuple[int, Plan]] = weakref.WeakKeyDictionary()
@@ -102,15 +103,19 @@ class Forecast:
         self.plan = None if self.schedule is None else self._plan_for(self.schedule, budget)
 
     def _learn(self) -> None:
-        steps = [
-            Step(op, tuple(Access((b.label.role, index), size, mode) for b, index, size, mode in accesses))
-            for op, accesses in self._recording
-        ]
-        self._recording = []
-        if not steps:
+        recording, self._recording = self._recording, []
+        if not recording:
             return
-        repeated = next((known for known in set(self._known.values()) if known.steps == steps), None)
-        schedule = repeated or Schedule(steps)
+
+        def steps() -> Iterator[Step]:
+            for op, blocks, modes in recording:
+                pairs = zip(blocks, modes, strict=True)
+                yield Step(op, tuple([Access(block.role, block.size, mode) for block, mode in pairs]))
+
+        # Step by step: building them all at once would set off full collections.
+        alike = (known for known in set(self._known.values()) if len(known) == len(recording))
+        repeated = next((known for known in alike if all(map(operator.eq, known.steps, steps()))), None)
+        schedule = repeated or Schedule(list(steps()))
         for key in self._keys:
             self._known[key] = schedule
             self._known.move_to_end(key)
@@ -134,7 +139,7 @@ class Forecast:
     def observe(self, op: str, blocks: Mapping[Block, Mode]) -> range:
         """Takes one compute step. Returns the positions that were jumped over, forwards or back."""
         if self.passes and len(self._recording) < _LONGEST_RECORDING:
-            self._recording.append((op, [(b.backing, b.index, b.size, mode) for b, mode in blocks.items()]))
+            self._recording.append((op, tuple(blocks), tuple(blocks.values())))
         self.steps_seen += 1
         if self.schedule is None:
             return range(0)

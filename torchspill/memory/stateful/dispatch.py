@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,14 @@ from torchspill.memory.stateful import kernels
 from torchspill.memory.stateful.kernels import Operand, Paged, contiguous_strides, temporary_of
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, Kind, Mode, PagedStorage, storage_of
+from torchspill.memory.stateful.storage import (
+    SMALLEST_PAGED_BYTES,
+    Kind,
+    Mode,
+    PagedStorage,
+    Pager,
+    storage_of,
+)
 
 
 class Dispatcher:
@@ -234,10 +241,9 @@ class Dispatcher:
             return call.run()
         source = operands[0].storage
         page_results = only_paged and not source.pager.closed and call.facts.built_in
-        with contextlib.ExitStack() as stack:
-            # In one order, or two threads with two managers could each wait for the other.
-            for pager in sorted({operand.storage.pager for operand in operands}, key=id):
-                stack.enter_context(pager.exclusive())
+        pagers = {operand.storage.pager for operand in operands}
+        with source.pager.exclusive() if len(pagers) == 1 else _all_exclusive(pagers):
+            for pager in pagers:
                 pager.prepare()
             written = [operand.storage for operand in operands if operand.mode is not Mode.READ]
             for storage in written:
@@ -301,6 +307,15 @@ class Dispatcher:
         if type(result) is list or type(result) is tuple:
             return type(result)([self._wrap_results(item) for item in result])
         return result
+
+
+@contextlib.contextmanager
+def _all_exclusive(pagers: set[Pager]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # In one order, or two threads with two managers could each wait for the other.
+        for pager in sorted(pagers, key=id):
+            stack.enter_context(pager.exclusive())
+        yield
 
 
 def _is_an_activation(result: Tensor, sources: list[PagedStorage]) -> bool:

@@ -54,8 +54,11 @@ class Pinned:
 
     def __enter__(self) -> "Pinned":
         try:
-            for pager in dict.fromkeys(span.storage.pager for span in self._spans):
-                self.pins[pager] = pager.pin(self._op, [s for s in self._spans if s.storage.pager is pager])
+            by_pager: dict[Pager, list[Span]] = {}
+            for span in self._spans:
+                by_pager.setdefault(span.storage.pager, []).append(span)
+            for pager, spans in by_pager.items():
+                self.pins[pager] = pager.pin(self._op, spans)
         except BaseException as error:
             self.__exit__(type(error))
             raise

@@ -1,10 +1,11 @@
 """What paging needs to know about each op."""
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,6 +51,8 @@ _UNDECLARED_WRITES = _names("running_mean running_var")
 # Kernels that call other ops, which autocast would see, though it has no rule for the kernel itself.
 _AUTOCAST_INSIDE = _names("_transformer_encoder_layer_fwd _native_multi_head_attention _trilinear")
 _POINT_TO_POINT = _names("send recv_ recv_any_source_")
+# Asking whether one of these is a tensor is slow, as Tensor has a metaclass.
+_SCALARS = frozenset({bool, int, float, type(None)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,43 +152,51 @@ def _route(op: private.Op, name: str, has_out: bool) -> Route:
     return {"cat": Route.CONCATENATE, "copy_": Route.COPY}.get(name, Route.KERNEL)
 
 
-class Call(NamedTuple):
+class Call:
     """An op and its arguments."""
 
-    facts: OpFacts
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    __slots__ = ("_tensors", "args", "facts", "kwargs")
+
+    def __init__(self, facts: OpFacts, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.facts = facts
+        self.args = tuple(args)
+        self.kwargs = kwargs
+        self._tensors: list[tuple[str, Tensor]] | None = None
 
     def arguments(self) -> Iterator[tuple[str, Any]]:
-        yield from zip(self.facts.argument_names, self.args, strict=False)
-        yield from self.kwargs.items()
+        return itertools.chain(zip(self.facts.argument_names, self.args, strict=False), self.kwargs.items())
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Each tensor, with the name of the argument that holds it."""
-        return [(name, tensor) for name, value in self.arguments() for tensor in tensors_in(value)]
+        if self._tensors is None:
+            self._tensors = [
+                (name, tensor)
+                for name, value in self.arguments()
+                if type(value) not in _SCALARS
+                for tensor in tensors_in(value)
+            ]
+        return self._tensors
 
     def with_arguments(self, change: Callable[[str, Any], Any]) -> "Call":
         args = tuple(map(change, self.facts.argument_names, self.args))
         return Call(self.facts, args, {name: change(name, value) for name, value in self.kwargs.items()})
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        return self.with_arguments(lambda _, value: map_tensors(change, value))
+        args = [value if type(value) in _SCALARS else map_tensors(change, value) for value in self.args]
+        kwargs = {k: v if type(v) in _SCALARS else map_tensors(change, v) for k, v in self.kwargs.items()}
+        return Call(self.facts, args, kwargs)
 
     def run(self) -> Any:
         return self.facts.op(*self.args, **self.kwargs)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    return [value] if isinstance(value, Tensor) else []
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
     if type(value) is list or type(value) is tuple:
         return type(value)([map_tensors(change, item) for item in value])
-    return value
+    return change(value) if isinstance(value, Tensor) else value

@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 
 from torchspill._libc import PAGE
+from torchspill._sizes import round_up
 from torchspill.errors import SpillError
 
 _NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -37,11 +38,18 @@ class SpillFile:
         length = nbytes + PAGE
         if length > self._length:
             self.check_length()
+            # Growing waits for every transfer in flight, so it takes more than it needs. Holes are free.
             try:
-                os.ftruncate(self.fd, length)
-            except OSError as error:
-                raise self._failure("write", error) from error
-            self._length = length
+                self._set_length(round_up(length + length // 4, PAGE))
+            except OSError:
+                try:
+                    self._set_length(length)
+                except OSError as error:
+                    raise self._failure("write", error) from error
+
+    def _set_length(self, length: int) -> None:
+        os.ftruncate(self.fd, length)
+        self._length = length
 
     def write(self, offset: int, source: memoryview) -> None:
         self._transfer("write", offset, source)
