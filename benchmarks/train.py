@@ -4,6 +4,8 @@ reference  A Llama of 478M parameters in a budget of 512 MiB.
 in-memory  The same with a budget that holds everything.
 deepspeed  The reference run beside DeepSpeed ZeRO-3 on disk. Needs --deepspeed-python.
 large      A Llama of 1.78B parameters, 26.5 GiB of training state, in 1 GiB.
+sharded    The reference run on 2 ranks of one thread and 256 MiB, beside plain FSDP2.
+checkpoint The reference run, saved and resumed.
 tensors    Bookkeeping for 10,000 small tensors against 1,000, and memory over many steps.
 sweep      Plots step time against budget and against tokens. Needs matplotlib.
 """
@@ -11,6 +13,8 @@ sweep      Plots step time against budget and against tokens. Needs matplotlib.
 import argparse
 import itertools
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 from training import many_tensors
@@ -109,6 +113,29 @@ def large(args, targets):
     targets.at_most("Peak RSS in MiB", paged.rss_mib, 2048)
 
 
+def sharded(args, targets):
+    side = reference_side(args, ranks=2, threads=1, budget="256MiB")
+    plain, paged = results = take_turns([side.but("plain FSDP2", engine="plain"), side], args.steps)
+    print_table(results)
+    targets.check("Equal losses", paged.losses == plain.losses)
+    targets.at_most("Step time over plain's", paged.seconds / plain.seconds, 1.25)
+    targets.at_most("A rank's peak RSS in MiB", paged.rss_mib, 1300)
+
+
+def checkpoint(args, targets):
+    side = reference_side(args, fixed_batch=True)
+    with tempfile.TemporaryDirectory(dir=args.spill_dir or "/var/tmp") as folder:
+        (straight,) = take_turns([side.but("straight")], 2)
+        (saving,) = take_turns([side.but("saving", save_to=folder)], 1, warm_up=1)
+        (resumed,) = take_turns([side.but("resumed", resume_from=folder)], 1, warm_up=1)
+        gigabytes = sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e9
+    print_table([straight, saving, resumed])
+    save, load = saving.at_the_end["save_seconds"], resumed.at_the_end["load_seconds"]
+    print(f"The checkpoint is {gigabytes:.1f} GB. Saving takes {save:.0f} s, and loading {load:.0f} s.")
+    targets.check("Equal losses", saving.losses + resumed.losses == straight.losses)
+    targets.at_most("Peak RSS in MiB", max(saving.rss_mib, resumed.rss_mib), 1200)
+
+
 def tensors(args, targets):
     torch.set_num_threads(args.threads or 1)
     few, many = many_tensors.bookkeeping_seconds((1000, 10_000), args.steps, args.spill_dir)
@@ -155,6 +182,8 @@ CASES = {
     "in-memory": in_memory,
     "deepspeed": deepspeed,
     "large": large,
+    "sharded": sharded,
+    "checkpoint": checkpoint,
     "tensors": tensors,
     "sweep": sweep,
 }

@@ -1,7 +1,8 @@
 """Train models that do not fit in memory: ``torchspill.manage(model, budget="1GiB")``."""
 
-from torchspill import hf, memory, nn, ops, quant
+from torchspill import hf, memory, nn, ops, quant, testing
 from torchspill.accelerator import get_accelerator
+from torchspill.checkpoint import load_checkpoint, save_checkpoint
 from torchspill.errors import BudgetError, BuildError, FormatError, SpillError, TorchspillError
 from torchspill.memory import Manager, Stats, manage
 
@@ -17,9 +18,12 @@ __all__ = [
     "TorchspillError",
     "get_accelerator",
     "hf",
+    "load_checkpoint",
     "manage",
     "memory",
     "nn",
     "ops",
     "quant",
+    "save_checkpoint",
+    "testing",
 ]

@@ -28,6 +28,14 @@ class FormatError(TorchspillError):
     """A file is damaged, or is not what it should be."""
 
 
+class MissingCheckpointError(FormatError, FileNotFoundError):
+    """There is no checkpoint at the path, as on a first run."""
+
+
+class SaveError(TorchspillError, OSError):
+    """A checkpoint could not be written."""
+
+
 class OptionError(TorchspillError, ValueError):
     """An argument has a value that torchspill does not know."""
 

@@ -1,6 +1,5 @@
 """One side's process. For each line of input it takes a step, and prints what it measured."""
 
-import contextlib
 import json
 import os
 import resource
@@ -8,6 +7,8 @@ import sys
 import time
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from training.turns import Side
@@ -24,6 +25,9 @@ def build_model(side):
     model = LlamaForCausalLM(config)
     if side.checkpointing:
         model.gradient_checkpointing_enable()
+    if side.ranks > 1:
+        for module in (model.model.embed_tokens, *model.model.layers, model.lm_head, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (side.ranks,)))
     return model
 
 
@@ -45,7 +49,7 @@ class Plain:
         return {}
 
     def close(self):
-        pass
+        return {}
 
 
 class Paged(Plain):
@@ -57,6 +61,11 @@ class Paged(Plain):
         self.manager = torchspill.Manager(side.budget, eviction=side.eviction, spill_dir=side.spill_dir)
         with self.manager.init():
             super().__init__(side)
+        self._side, self._timings = side, {}
+        if side.resume_from:
+            start = time.perf_counter()
+            torchspill.load_checkpoint(side.resume_from, self.model, self.optimizer)
+            self._timings["load_seconds"] = time.perf_counter() - start
 
     def update(self):
         super().update()
@@ -69,7 +78,14 @@ class Paged(Plain):
         return {name: getattr(stats, name) for name in ("bytes_read", "bytes_written", "stall_seconds")}
 
     def close(self):
+        import torchspill
+
+        if self._side.save_to:
+            start = time.perf_counter()
+            torchspill.save_checkpoint(self._side.save_to, self.model, self.optimizer)
+            self._timings["save_seconds"] = time.perf_counter() - start
         print(self.manager.report(), file=sys.stderr)
+        return self._timings
 
 
 def engine_for(side):
@@ -91,7 +107,7 @@ def take_step(engine, tokens):
     backward = reading()
     engine.update()
     end = reading()
-    step = {"loss": loss.item(), "rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    step = {"loss": loss.item()}
     for name in start:
         step[name] = end[name] - start[name]
         step[f"forward_{name}"] = forward[name] - start[name]
@@ -99,21 +115,25 @@ def take_step(engine, tokens):
     return step
 
 
-def main(side):
+def main(side, rank, store):
     # Libraries print too, and only answers may reach the parent.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     torch.set_num_threads(side.threads)
+    if side.ranks > 1:
+        torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=side.ranks)
     torch.manual_seed(0)
-    with contextlib.closing(engine_for(side)) as engine:
-        generator = torch.Generator().manual_seed(0)
-        print("{}", file=answers)
-        for _ in sys.stdin:
-            if side.fixed_batch:
-                generator.manual_seed(0)
-            tokens = torch.randint(side.vocabulary, (side.batch, side.length), generator=generator)
-            print(json.dumps(take_step(engine, tokens)), file=answers)
+    engine, generator = engine_for(side), torch.Generator().manual_seed(0)
+    print("{}", file=answers)
+    for _ in sys.stdin:
+        if side.fixed_batch:
+            generator.manual_seed(0)
+        tokens = torch.randint(side.vocabulary, (side.batch, side.length), generator=generator)
+        print(json.dumps(take_step(engine, tokens.chunk(side.ranks)[rank])), file=answers)
+    timings = engine.close()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps(timings | {"rss_mib": peak}), file=answers)
 
 
 if __name__ == "__main__":
-    main(Side(**json.loads(sys.argv[1])))
+    main(Side(**json.loads(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,9 +33,12 @@ class Side:
     adamw: str = "fused"
     checkpointing: bool = False
     threads: int = 2
+    ranks: int = 1  # More than one shards the model by FSDP2, and divides the batch.
     budget: str = "512MiB"
     eviction: str = "heap"
     spill_dir: str | None = None
+    resume_from: str | None = None
+    save_to: str | None = None
     python: str = sys.executable
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -47,6 +51,7 @@ class Result:
     side: Side
     warm_up: int
     steps: list[dict] = field(default_factory=list)
+    at_the_end: dict = field(default_factory=dict)
 
     def mean(self, name):
         return statistics.mean(step.get(name, 0) for step in self.steps[self.warm_up :])
@@ -61,44 +66,55 @@ class Result:
 
     @property
     def rss_mib(self):
-        return self.steps[-1]["rss_mib"]
+        return self.at_the_end["rss_mib"]
 
 
 def take_turns(sides, steps, warm_up=2):
     results = [Result(side, warm_up) for side in sides]
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(_started(side)) for side in sides]
-        for side, process in zip(sides, processes, strict=True):
-            _answer(side, process)
+        groups = []
+        for side in sides:
+            store = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store")
+            groups.append([stack.enter_context(_started(side, rank, store)) for rank in range(side.ranks)])
+        for side, ranks in zip(sides, groups, strict=True):
+            _answer(side, ranks)
         for number in range(warm_up + steps):
-            for result, process in zip(results, processes, strict=True):
-                process.stdin.write("\n")
-                step = _answer(result.side, process)
+            for result, ranks in zip(results, groups, strict=True):
+                for process in ranks:
+                    process.stdin.write("\n")
+                step = _answer(result.side, ranks)
                 result.steps.append(step)
                 progress = f"step {number}: loss {step['loss']:.6f}, {step['seconds']:.1f} s"
                 print(f"{result.side.name}, {progress}", file=sys.stderr)
+        for result, ranks in zip(results, groups, strict=True):
+            for process in ranks:
+                process.stdin.close()
+            result.at_the_end = _answer(result.side, ranks)
     return results
 
 
 @contextlib.contextmanager
-def _started(side):
+def _started(side, rank, store):
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
-        [side.python, "-m", "training.side", json.dumps(dataclasses.asdict(side))],
+        [side.python, "-m", "training.side", json.dumps(dataclasses.asdict(side)), str(rank), str(store)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         bufsize=1,
-        env={**os.environ, **side.environment, "PYTHONPATH": paths},
+        env={"GLOO_SOCKET_IFNAME": "lo", **os.environ, **side.environment, "PYTHONPATH": paths},
     )
     try:
         yield process
-        process.stdin.close()
-        process.wait(60)
     finally:
         process.kill()
         process.wait()
 
 
-def _answer(side, process):
-    return json.loads(process.stdout.readline() or sys.exit(f"{side.name} failed: see its error above."))
+def _answer(side, ranks):
+    """Of each figure, the highest among the ranks."""
+    lines = [
+        rank.stdout.readline() or sys.exit(f"{side.name} failed: see its error above.") for rank in ranks
+    ]
+    answers = list(map(json.loads, lines))
+    return {name: max(answer[name] for answer in answers) for name in answers[0]}

@@ -38,6 +38,7 @@ class ZeroInfinity:
 
     def close(self):
         self._folder.cleanup()
+        return {}
 
 
 def _config(side, folder):

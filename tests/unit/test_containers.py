@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from torchspill.memory import HeapSTContainer, QueueSTContainer, StatefulTensor, TensorState
 
+from support.containers import EXPECTED_VICTIMS, victims_of_a_forward_and_backward
+
 both = pytest.mark.parametrize("container_class", [QueueSTContainer, HeapSTContainer])
 TIER_PAIRS = [
     ("cpu", "disk"),
@@ -15,25 +17,9 @@ TIER_PAIRS = [
 
 
 @pytest.mark.parametrize(("fast", "slow"), TIER_PAIRS)
-@pytest.mark.parametrize(
-    ("container_class", "expected"),
-    [(QueueSTContainer, [2, 3, 1, 2, 3, 2]), (HeapSTContainer, [3, 1, 2, None, 3, 2])],
-)
-def test_victims_of_a_forward_and_backward(container_class, expected, fast, slow):
-    a, b, c = (StatefulTensor(torch.ones(size, device=fast)) for size in (1, 2, 3))
-    container = container_class({a: [0, 5], b: [1, 4], c: [2, 3]}, 6, device=fast)
-    container.create([a, b, c])
-    victims = []
-    for step, tensor in enumerate([a, b, c, c, b, a]):
-        tensor.trans_state(TensorState.COMPUTE)
-        victim = container.pop()
-        if victim is not None:
-            victim.move_to(slow)
-        victims.append(victim and victim.payload.size(0))
-        tensor.move_to(fast)
-        container.push(tensor, step)
-        tensor.trans_state(TensorState.HOLD)
-    assert victims == expected
+@both
+def test_victims_of_a_forward_and_backward(container_class, fast, slow):
+    assert victims_of_a_forward_and_backward(container_class, fast, slow) == EXPECTED_VICTIMS[container_class]
 
 
 @both

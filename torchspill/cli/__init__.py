@@ -8,11 +8,14 @@ from pathlib import Path
 import torchspill
 from torchspill.cli.build import build
 from torchspill.cli.doctor import doctor
+from torchspill.cli.export import export
 from torchspill.ops.toolchain import INSTRUCTION_SETS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="torchspill", description="Checks and prepares a machine.")
+    parser = argparse.ArgumentParser(
+        prog="torchspill", description="Checks and prepares a machine, and exports checkpoints."
+    )
     parser.add_argument("--version", action="version", version=f"torchspill {torchspill.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -30,10 +33,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     command.set_defaults(run=lambda options: build(options.instruction_set))
 
+    command = commands.add_parser("export", help="write a checkpoint's model as safetensors")
+    command.add_argument("checkpoint", type=Path, help="a folder that save_checkpoint wrote")
+    command.add_argument("output", type=Path, help="the file to write, or a folder for model.safetensors")
+    command.add_argument(
+        "--spill-dir", type=Path, help="it needs room for the model (default: the manager's)"
+    )
+    command.set_defaults(run=lambda options: export(options.checkpoint, options.output, options.spill_dir))
+
     options = parser.parse_args(arguments)
     try:
         return 0 if options.run(options) else 1
-    except torchspill.TorchspillError as error:
+    except (torchspill.TorchspillError, OSError) as error:
         print(f"torchspill: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

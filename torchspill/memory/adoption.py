@@ -1,5 +1,6 @@
 """Turns the tensors of models and optimizers into paged ones, in place, and back again."""
 
+import contextlib
 import gc
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from torchspill._sizes import KIB, MIB, format_size
 from torchspill.errors import TorchspillError
 from torchspill.memory.exclusion import deliver_signals
 from torchspill.memory.pager import Pager
+from torchspill.memory.sharding import Sharding
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, drop_own_attributes
 from torchspill.memory.stateful.parameter import (
@@ -34,6 +36,7 @@ class Adopter:
 
     def __init__(self, pager: Pager) -> None:
         self._pager = pager
+        self.sharding = Sharding()
         self._untrimmed_bytes = 0
         self._unchecked: list[PagedStorage] = []
 
@@ -41,7 +44,7 @@ class Adopter:
         """Refuses what cannot be managed, before anything is changed."""
         refuse_scripted(model)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            tensor = tensor.qdata if isinstance(tensor, PackedTensor) else tensor
+            tensor = tensor.qdata if isinstance(tensor, PackedTensor) else private.local_part(tensor)
             if isinstance(tensor, PagedTensor):
                 owner = storage_of(tensor).pager
                 if owner is not self._pager and not owner.closed:
@@ -54,6 +57,21 @@ class Adopter:
                     "Move the model to the CPU, or train it without torchspill."
                 )
 
+    @contextlib.contextmanager
+    def without_reducers(self, model: nn.Module) -> Iterator[None]:
+        """For a model that is already wrapped in DistributedDataParallel."""
+        wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+        wrappers = [ddp for ddp in wrappers if any(map(_can_swap, ddp.parameters()))]
+        if not all(map(private.ddp_is_unused, wrappers)):
+            raise TorchspillError(
+                "This DistributedDataParallel has already run, or has a hook or a process group of its own, "
+                "so its parameters cannot be paged now. Call manage() first, and wrap the model afterwards."
+            )
+        with contextlib.ExitStack() as stack:
+            for ddp in wrappers:
+                stack.enter_context(private.ddp_without_reducer(ddp))
+            yield
+
     def adopt_model(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
         """With ``spare_graphs``, tensors that a live graph refers to are left for later."""
         for name, parameter in model.named_parameters():
@@ -61,6 +79,17 @@ class Adopter:
                 self.adopt_parameter(parameter, name, rename=rename)
         for name, buffer in model.named_buffers():
             self.adopt_buffer(buffer, name, rename=rename)
+
+    def adopt_shards(self, shards: list[tuple[Tensor, Tensor]]) -> None:
+        """``adopt_model`` names them, but misses those that are gathered just now, and their flat aliases."""
+        for parameter, flat in shards:
+            self.adopt_parameter(parameter, "a shard")
+            local = private.local_part(parameter)
+            if isinstance(local, PagedTensor) and _can_swap(flat):
+                storage = storage_of(local)
+                if storage.ordinary is flat.untyped_storage():
+                    _swap_in(flat, storage)
+                    self._page(storage)
 
     def adopt_parameter(self, parameter: Tensor, name: str, *, rename: bool = False) -> None:
         # functional_call puts tensors that are not parameters in their places.
@@ -70,14 +99,13 @@ class Adopter:
             for part in parameter.parts():
                 self._adopt(part, Label(Kind.PARAMETER, name), rename)
             return
-        if (
-            isinstance(parameter, PagedParameter)
-            and storage_of(parameter).pager is self._pager
-            and not rename
-        ):
+        if isinstance(parameter, PagedParameter):
+            if storage_of(parameter).pager is self._pager and not rename:
+                return
+        elif self.sharding.is_gathered(parameter):
             return
-        if not self._adopt(parameter, Label(Kind.PARAMETER, name), rename):
-            if not parameter.is_meta and not isinstance(parameter, PagedTensor):
+        if not self._adopt(private.local_part(parameter), Label(Kind.PARAMETER, name), rename):
+            if not parameter.is_meta and not isinstance(private.local_part(parameter), PagedTensor):
                 warnings.warn(
                     f"A parameter that is a {type(parameter).__name__} on {parameter.device} with layout "
                     f"{parameter.layout}, or is in shared memory, cannot be paged. "
@@ -85,7 +113,8 @@ class Adopter:
                     stacklevel=2,
                 )
             return
-        if not isinstance(parameter, PagedParameter):  # nn.Parameter(paged) only marks its argument's class.
+        # nn.Parameter(paged) only marks its argument's class.
+        if type(parameter) is PagedTensor:
             parameter.__class__ = PagedParameter
             drop_own_attributes(parameter)
         page_future_gradients(parameter)
@@ -98,17 +127,23 @@ class Adopter:
             for part in buffer.parts():
                 self._adopt(part, Label(Kind.BUFFER, name), rename)
         elif buffer.layout is torch.strided and buffer.nbytes >= _SMALLEST_PAGED_BUFFER and buffer.is_leaf:
-            self._adopt(buffer, Label(Kind.BUFFER, name), rename)
+            self._adopt(private.local_part(buffer), Label(Kind.BUFFER, name), rename)
 
     def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter, state in optimizer.state.items():
-            if isinstance(parameter, PagedTensor) and storage_of(parameter).pager is self._pager:
-                owner = storage_of(parameter).label
+            if self.pages(parameter):
+                local = private.local_part(parameter)
+                owner = storage_of(local).label
                 for key, value in state.items() if isinstance(state, dict) else ():
                     # Step counts are read on every update, and kernels want them as they are.
                     if isinstance(value, Tensor) and value.dim() > 0 and value.is_leaf:
-                        role = (key, owner.role, parameter.storage_offset())
-                        self._adopt(value, Label(Kind.OPTIMIZER_STATE, owner.name, role), rename=False)
+                        role = (key, owner.role, local.storage_offset())
+                        label = Label(Kind.OPTIMIZER_STATE, owner.name, role)
+                        self._adopt(private.local_part(value), label, rename=False)
+
+    def pages(self, parameter: Tensor) -> bool:
+        local = private.local_part(parameter)
+        return isinstance(local, PagedTensor) and storage_of(local).pager is self._pager
 
     def _adopt(self, tensor: Tensor, label: Label, rename: bool) -> bool:
         """Returns whether the tensor is now paged here."""
@@ -177,7 +212,8 @@ def refuse_scripted(model: nn.Module) -> None:
 
 
 def _is_in_a_graph(parameter: Tensor) -> bool:
-    return not isinstance(parameter, PagedTensor) and private.other_holders(parameter) > 0
+    is_swapped = not (isinstance(parameter, PagedTensor) or private.is_distributed(parameter))
+    return is_swapped and private.other_holders(parameter) > 0
 
 
 def _can_swap(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ TransformerEncoderLayer's fast path, which changes its bits.
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -28,6 +28,7 @@ class Listener(Protocol):
     def before_forward(self, module: nn.Module) -> None: ...
     def after_forward(self, module: nn.Module) -> None: ...
     def around_optimizer_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None: ...
+    def adopt_now(self, models: list[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None: ...
     def on_parameter(self, module: nn.Module, name: str, parameter: Tensor) -> None: ...
     def on_buffer(self, module: nn.Module, name: str, buffer: Tensor) -> None: ...
     def on_submodule(self, submodule: nn.Module) -> None: ...
@@ -85,6 +86,25 @@ def watch(module: nn.Module, listener: Listener) -> None:
     if key not in _by_module:
         forget = functools.partial(_by_module.pop, key)
         _by_module[key] = (weakref.ref(module, forget), listener, listener.owner())
+
+
+def watched_by(listener: Listener) -> list[nn.Module]:
+    modules = (entry[0]() for entry in _by_module.copy().values() if entry[1] is listener)
+    return [module for module in modules if module is not None]
+
+
+def adopt_now(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
+    """Pages what has joined a managed model, without waiting for its next call."""
+    for listener in dict.fromkeys(filter(None, map(_listener_of, model.modules()))):
+        listener.adopt_now(list(_outermost_of(model, listener)), optimizers)
+
+
+def _outermost_of(module: nn.Module, listener: Listener) -> Iterator[nn.Module]:
+    if _listener_of(module) is listener:
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_of(child, listener)
 
 
 @contextmanager

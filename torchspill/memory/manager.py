@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _libc
-from torchspill._host_memory import available_host_bytes
+from torchspill import _torch_private as private
+from torchspill._host_memory import available_host_bytes, ranks_on_this_host
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError, OptionError, TorchspillError
 from torchspill.memory import hooks
@@ -37,7 +38,7 @@ class Manager:
     Args:
         budget: The cap on managed memory. Bytes, a size such as ``"512MiB"``, a dict of these by tier
             (``{"cpu": "48GiB", "disk": "1TB"}``), or ``"auto"``: what the machine or container has free,
-            less the measured peak of unmanaged memory.
+            divided among its ranks, less the measured peak of unmanaged memory.
         device: Where compute runs. Only the CPU is supported.
         spill_dir: The folder for the unnamed spill file. By default, ``~/.cache/torchspill``.
         placement: What stays on a GPU: ``"auto"``, ``"cpu"`` or ``"cuda"``.
@@ -74,7 +75,9 @@ class Manager:
             None if spill_dir is None else Path(spill_dir).expanduser().absolute(), budgets["disk"]
         )
         resident = sum(_libc.resident_bytes())
-        room = Room("cpu", available_host_bytes() + resident, budgets["cpu"], resident)
+        room = Room(
+            "cpu", available_host_bytes() // ranks_on_this_host() + resident, budgets["cpu"], resident
+        )
         self._pager = Pager(room, policy, disk, eviction, Allocator(tune_allocator))
         self._tracker = Tracker(self, self._pager, activations)
         hooks.add(self._tracker)
@@ -92,10 +95,9 @@ class Manager:
         with self._open():
             adopter = self._tracker.adopter
             adopter.check_model(model)
-            self._tracker.adopt(model, rename=True, spare_graphs=False)
+            with adopter.without_reducers(model):
+                self._tracker.adopt_whole(model, rename=True, spare_graphs=False)
             self._tracker.names_are_partial = False
-            adopter.adopt_aliases()
-            self._pager.page_all_unshared()
             adopter.warn_of_shared()
             self._pager.measure_anew()
         return self
@@ -124,7 +126,7 @@ class Manager:
                 # Those that an enclosing resident() holds are its to let go.
                 storages = [s for s in dict.fromkeys(map(storage_of, wrappers)) if s.resident is None]
                 # What is deferred needs room to run, which these are about to take.
-                if pager.pins.nbytes + sum(s.nbytes for s in storages) > pager.mover.limit // 4:
+                if not pager.has_room_for(pager.pins.nbytes + sum(s.nbytes for s in storages)):
                     pager.catch_up_all()
                 pager.deferrals.catch_up(storages)
                 pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
@@ -234,7 +236,7 @@ def _tensors_of(items: Iterable[Any]) -> Iterator[Tensor]:
         if isinstance(item, PackedTensor):
             yield from item.parts()
         elif isinstance(item, Tensor):
-            yield item
+            yield private.local_part(item)
         elif isinstance(item, nn.Module):
             yield from _tensors_of((*item.parameters(), *item.buffers()))
         elif isinstance(item, Iterable) and not isinstance(item, str):

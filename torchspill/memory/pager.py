@@ -207,6 +207,9 @@ class Pager:
             )
         return pin
 
+    def has_room_for(self, nbytes: int) -> bool:
+        return nbytes <= self.mover.limit // 4
+
     def unpin(self, pin: Pin, succeeded: bool) -> None:
         self.pins.let_go(pin, succeeded)
 

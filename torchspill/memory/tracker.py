@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,6 @@ from torchspill.memory.activations import Activations
 from torchspill.memory.adoption import Adopter, refuse_scripted
 from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.paged import PagedTensor
-from torchspill.memory.stateful.storage import storage_of
 from torchspill.quant.packed import PackedTensor
 
 
@@ -42,6 +42,26 @@ class Tracker:
             hooks.watch(module, self)
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
 
+    def adopt_whole(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
+        """Like ``adopt``, with the shards and aliases that no module lists."""
+        for module in model.modules():
+            hooks.watch(module, self)
+        shards = []
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # Among all modules, as ``model`` may be inside the one that was sharded.
+            shards = self.adopter.sharding.find(hooks.watched_by(self))
+        self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
+        self.adopter.adopt_shards(shards)
+        self.adopter.adopt_aliases()
+        self._pager.page_all_unshared()
+
+    def adopt_now(self, models: list[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        with self._pager.exclusive():
+            for optimizer in optimizers:
+                self.adopter.adopt_optimizer(optimizer)
+            for model in models:
+                self.adopt_whole(model, rename=False, spare_graphs=True)
+
     @private.never_compiled
     def before_forward(self, module: nn.Module) -> None:
         calls = self._calls
@@ -60,15 +80,14 @@ class Tracker:
         with self._pager.exclusive():
             self._roots[id(module)] = module
             rename, self.names_are_partial = self.names_are_partial, False
-            self.adopt(module, rename=rename, spare_graphs=True)
-            self.adopter.adopt_aliases()
-            self._pager.page_all_unshared()
+            self.adopt_whole(module, rename=rename, spare_graphs=True)
             if self._pager.forecast.updated or self._opener == id(module) or self._opener not in self._roots:
                 self._opener = id(module)
                 self._pager.begin_pass(id(module), torch.is_grad_enabled())
 
     @private.never_compiled
     def after_forward(self, module: nn.Module) -> None:
+        self.adopter.sharding.after_forward(module)
         calls = self._calls
         if calls.saving == id(module):
             calls.saving = None
@@ -90,13 +109,13 @@ class Tracker:
             if (
                 after
                 and not private.in_backward()
-                and not all(isinstance(p, PagedTensor | PackedTensor) for p in parameters)
+                and not all(isinstance(private.local_part(p), PagedTensor | PackedTensor) for p in parameters)
             ):
                 # Graphs are finished now, so what they held back (lazy modules) can be adopted.
                 for root in list(self._roots.values()):
                     if any(map({id(p) for p in parameters}.__contains__, map(id, root.parameters()))):
                         self.adopt(root, rename=False, spare_graphs=False)
-            if not any(isinstance(p, PagedTensor) and storage_of(p).pager is self._pager for p in parameters):
+            if not any(map(self.adopter.pages, parameters)):
                 return
             if not after:
                 self._pager.deferrals.note_step(id(optimizer))

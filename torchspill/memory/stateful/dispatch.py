@@ -31,13 +31,15 @@ class Dispatcher:
         self._wrapper_class = wrapper_class
         self._routes: dict[Route, Callable[[Call], Any]] = {
             Route.COMPOSITE: lambda call: private.run_composite(call.facts.op, call.args, call.kwargs),
+            Route.GATHER_SHARDS: lambda call: private.run_cpu_kernel(call.facts.op, call.args, call.kwargs),
+            Route.SCATTER_GRADIENTS: self._scatter_gradients,
             Route.VIEW: self._view,
             Route.METADATA: self._metadata,
             Route.SET: self._set,
             Route.RESIZE: self._resize,
             Route.FACTORY: self._factory,
             Route.LIST: self._list,
-            Route.COLLECTIVE: self._kernel,
+            Route.COLLECTIVE: self._collective,
             Route.CONCATENATE: self._concatenate,
             Route.COPY: self._copy,
             Route.KERNEL: self._kernel,
@@ -192,6 +194,28 @@ class Dispatcher:
             torch.autograd.graph.increment_version(written)
         return results if private.schema(call.facts.op).returns else None
 
+    def _collective(self, call: Call) -> Any:
+        """DDP joins up to 250 MiB of weights to broadcast them. That buffer is its own, like its buckets."""
+        held = []
+        for _, tensor in call.tensors():
+            if self._is_paged(tensor) and (storage := storage_of(tensor)).label.kind is Kind.TEMPORARY:
+                with storage.pager.exclusive():
+                    if not storage.pager.has_room_for(storage.nbytes):
+                        held.append(Layout.of(tensor).over(storage.pager.share(storage, on_disk=False)))
+        return self._kernel(call)
+
+    def _scatter_gradients(self, call: Call) -> Any:
+        """They come back as the running layer's, which they would be had they not been accumulated."""
+        if self._is_paged(call.kwargs["out"]):
+            return self._kernel(call)
+
+        def ordinary(tensor: Tensor) -> Tensor:
+            if not self._is_paged(tensor):
+                return tensor
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=private.CPU).copy_(tensor)
+
+        return call.with_tensors(ordinary).run()
+
     def _concatenate(self, call: Call) -> Any:
         """Joins contiguous tensors end to end one at a time: ``parameters_to_vector`` joins a whole model."""
         parts, first = call.args[0], call.args[0][0]
@@ -218,6 +242,9 @@ class Dispatcher:
     def _copy(self, call: Call) -> Any:
         """A copy to or from an ordinary tensor can be cut anywhere, so their layouts need not agree."""
         target, source, *options = call.args
+        if self._is_paged(target) and self._is_paged(source):
+            same = storage_of(target) is storage_of(source) and Layout.of(target) == Layout.of(source)
+            return target if same and storage_of(target).backing.alive else self._kernel(call)
         wrapper, other = (target, source) if self._is_paged(target) else (source, target)
         if not (isinstance(other, Tensor) and private.is_ordinary(other) and other.shape == wrapper.shape):
             return self._kernel(call)

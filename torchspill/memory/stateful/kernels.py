@@ -114,6 +114,8 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
     autocast = private.with_callers_autocast() if call.facts.autocast_inside else contextlib.nullcontext()
     with private.as_in_a_kernel(), autocast:
         result = call.with_tensors(lambda tensor: reals.get(id(tensor), tensor)).run()
+        for real in reals.values() if call.facts.must_be_awaited else ():
+            private.wait_for_functional_collective(real)
 
     for wrapper, storage, layout, mode in operands:
         if mode is not Mode.READ and (resized := Layout.of(reals[id(wrapper)])) != layout:

@@ -15,6 +15,8 @@ from torchspill import _torch_private as private
 
 class Route(Enum):
     COMPOSITE = auto()  # Made of other ops. It arrives whole only under inference mode.
+    GATHER_SHARDS = auto()  # FSDP2's copy into an all-gather: a Python kernel that only reads its shards.
+    SCATTER_GRADIENTS = auto()  # Its copy into a reduce-scatter.
     VIEW = auto()
     METADATA = auto()  # Reads or changes only a layout.
     SET = auto()
@@ -51,6 +53,7 @@ _UNDECLARED_WRITES = _names("running_mean running_var")
 # Kernels that call other ops, which autocast would see, though it has no rule for the kernel itself.
 _AUTOCAST_INSIDE = _names("_transformer_encoder_layer_fwd _native_multi_head_attention _trilinear")
 _POINT_TO_POINT = _names("send recv_ recv_any_source_")
+_FSDP_ROUTES = {"fsdp::all_gather_copy_in": Route.GATHER_SHARDS, "fsdp::chunk_cat": Route.SCATTER_GRADIENTS}
 # Asking whether one of these is a tensor is slow, as Tensor has a metaclass.
 _SCALARS = frozenset({bool, int, float, type(None)})
 
@@ -75,6 +78,8 @@ class OpFacts:
     reads_whole_storage: bool = False
     autocast_inside: bool = False
     point_to_point: bool = False
+    # A collective whose wait goes by the real storage, which a later op would not have.
+    must_be_awaited: bool = False
     needs_version_bump: bool = False
 
 
@@ -86,11 +91,17 @@ def facts_of(op: private.Op) -> OpFacts:
     declared = private.declared_writes(op)
     if namespace not in ("aten", "torchspill", "torchspill_utils"):
         # Collectives do not declare their writes, and other libraries' ops may not.
-        route = Route.COLLECTIVE if namespace == "c10d" else Route.KERNEL
+        route = Route.COLLECTIVE if namespace == "c10d" else _FSDP_ROUTES.get(schema.name, Route.KERNEL)
         if route is Route.KERNEL and private.is_composite(op):
             route = Route.COMPOSITE
         return OpFacts(
-            op, name, route, arguments, frozenset(arguments), point_to_point=name in _POINT_TO_POINT
+            op,
+            name,
+            route,
+            arguments,
+            frozenset(arguments),
+            point_to_point=name in _POINT_TO_POINT,
+            must_be_awaited=namespace == "_c10d_functional" and bool(declared),
         )
     has_out = any(argument.is_out for argument in schema.arguments)
     scalar_first = str(schema.arguments[0].type) == "number"

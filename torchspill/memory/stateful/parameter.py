@@ -3,12 +3,13 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, wrap
-from torchspill.memory.stateful.storage import Kind, Label, storage_of
+from torchspill.memory.stateful.storage import ALIGNMENT, Kind, Label, Pager, storage_of
 
 
 class PagedParameter(PagedTensor, nn.Parameter):  # type: ignore[misc]
@@ -70,19 +71,42 @@ def page_future_gradients(parameter: Tensor) -> None:
 
 @private.never_compiled
 def page_gradient(parameter: Tensor) -> None:
-    gradient = parameter.grad
+    """The parameter is paged, or is a DTensor whose local part is."""
+    local = private.local_part(parameter)
+    if isinstance(local, PagedTensor):
+        owner = storage_of(local)
+        role = (Kind.GRADIENT.value, owner.label.role)
+        page_gradient_as(parameter, owner.pager, Label(Kind.GRADIENT, owner.label.name, role))
+
+
+def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
     # A gradient that requires grad is part of a graph for second derivatives, and must stay in it.
-    if gradient is None or gradient.requires_grad or not isinstance(parameter, PagedTensor):
+    if parameter.grad is None or parameter.grad.requires_grad:
         return
-    owner = storage_of(parameter)
-    label = Label(Kind.GRADIENT, owner.label.name, (Kind.GRADIENT.value, owner.label.role))
+    gradient = private.local_part(parameter.grad)
     if isinstance(gradient, PagedTensor):
         storage = storage_of(gradient)
         if storage.label.kind is Kind.TEMPORARY:
             with storage.pager.exclusive():
                 storage.pager.relabel(storage, label)
-    elif private.is_ordinary(gradient) and not owner.pager.closed:
-        with owner.pager.exclusive():
-            owner.pager.prepare()
-            storage = owner.pager.adopt(gradient.untyped_storage(), label)
-        parameter.grad = wrap(storage, Layout.of(gradient))
+    elif private.is_ordinary(gradient) and not pager.closed and not _is_in_a_bucket(gradient):
+        layout = Layout.of(gradient)
+        # FSDP2 cuts a layer's gradients from one buffer, which could be freed only all at once.
+        cut_out = gradient is not parameter.grad and layout.is_dense()
+        with pager.exclusive():
+            pager.prepare()
+            if cut_out:
+                storage = pager.create(gradient.nbytes, label, gradient.data_ptr() % ALIGNMENT)
+                with torch.no_grad():
+                    paged = wrap(storage, layout._replace(offset=0)).copy_(gradient)
+            else:
+                paged = wrap(pager.adopt(gradient.untyped_storage(), label), layout)
+        if gradient is parameter.grad:
+            parameter.grad = paged
+        else:
+            private.set_local_part(parameter.grad, paged)
+
+
+def _is_in_a_bucket(gradient: Tensor) -> bool:
+    """DDP holds such a view itself, and would average with other rounding if it did not find it again."""
+    return gradient._base is not None and private.other_holders(gradient) > 1

@@ -286,6 +286,9 @@ class Pager(Protocol):
     def is_spilling(self) -> bool:
         """Whether a model has run, and some blocks are only on disk."""
 
+    def has_room_for(self, nbytes: int) -> bool:
+        """Whether a storage of this size could be pinned, with room left for ops to run beside it."""
+
     def note_write(self, storage: PagedStorage) -> None:
         """The program has changed the storage, whether or not the op has run."""
 

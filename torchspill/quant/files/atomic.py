@@ -25,7 +25,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         partial.chmod(mode)  # safetensors makes its files private.
         with suppress(FileNotFoundError):
             shutil.copymode(target, partial)
-        _sync(partial)
+        sync(partial)
         partial.replace(target)
     except OSError as error:
         raise OSError(
@@ -35,10 +35,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         with suppress(OSError):
             partial.unlink()
     with suppress(OSError):  # Some file systems cannot sync a folder.
-        _sync(target.parent)
+        sync(target.parent)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

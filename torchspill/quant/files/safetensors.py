@@ -6,28 +6,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchspill._optional import require
 from torchspill.errors import FormatError, OperandError, OperandTypeError, TorchspillError
 from torchspill.quant.files.atomic import check_saveable, replacing
+from torchspill.quant.files.parts import describe, dtype_name, named_parts, part_names, put_together
 from torchspill.quant.packed import PackedTensor
-from torchspill.quant.qtensor import QTensor
-from torchspill.quant.scaled import ScaledTensor
 
 METADATA_KEY = "torchspill.quantized"
 _VERSION = 1
-_CLASSES: dict[str, type[PackedTensor]] = {"QTensor": QTensor, "ScaledTensor": ScaledTensor}
-
-
-def _part_names(name: str, cls: type[PackedTensor]) -> list[str]:
-    """With a suffix, so that a reader that knows nothing of this cannot take the bytes for the weights."""
-    return [f"{name}:{part}" for part in cls._PARTS]
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]) -> None:
@@ -39,10 +27,7 @@ def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]
     for name, tensor in tensors.items():
         parts = {name: tensor}
         if isinstance(tensor, PackedTensor):
-            parts = dict(zip(_part_names(name, type(tensor)), tensor.parts(), strict=True))
-            described[name] = {"class": type(tensor).__name__, "dtype": _dtype_name(tensor.dtype)}
-            described[name] |= dict(zip(tensor._SETTINGS, tensor._settings(), strict=True))
-            described[name] |= {"transposed": tensor._transposed}  # type: ignore[dict-item]
+            parts, described[name] = named_parts(name, tensor), describe(tensor)
         if clashes := (stored.keys() & parts.keys()) | ({"__metadata__"} & parts.keys()):
             raise OperandError(
                 f"Cannot save {clashes.pop()!r}: the name is reserved, or a quantized tensor has it."
@@ -57,7 +42,7 @@ def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]
     # The package reads each tensor from its address. A paged tensor's is good until the next op on it.
     specs = {}
     for name, data in stored.items():
-        address, dtype = data.detach().data_ptr(), _dtype_name(data.dtype)
+        address, dtype = data.detach().data_ptr(), dtype_name(data.dtype)
         try:
             specs[name] = safetensors.TensorSpec(
                 dtype=dtype, shape=data.shape, data_ptr=address, data_len=data.nbytes
@@ -106,12 +91,9 @@ def _assemble(tensors: dict[str, Tensor], description: Any) -> dict[str, Tensor]
             f"its quantized tensors have version {description['version']!r}, from a newer torchspill"
         )
     for name, entry in description["tensors"].items():
-        cls = _CLASSES[entry["class"]]
-        arguments = [tensors.pop(part) for part in _part_names(name, cls)] + [
-            entry[key] for key in cls._SETTINGS
-        ]
+        parts = [tensors.pop(part) for part in part_names(name, entry)]
         try:
-            assembled[name] = cls(*arguments, vars(torch).get(entry["dtype"]), entry["transposed"])
+            assembled[name] = put_together(parts, entry)
         except TorchspillError as error:
             raise FormatError(f"the tensor {name!r}: {error}".rstrip(".")) from error
     return tensors | assembled

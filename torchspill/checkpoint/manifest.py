@@ -1,0 +1,142 @@
+"""The ``.metadata`` file: torch's pickle, for torch, and after it the manifest, which is all that we read."""
+
+import hashlib
+import json
+import math
+import pickle
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from torchspill import _torch_private as private
+from torchspill.checkpoint.boxes import Box
+from torchspill.errors import FormatError, MissingCheckpointError
+from torchspill.quant.files.parts import dtype_name
+
+VERSION = 1
+FILE_NAME = ".metadata"
+DATA_FILE = re.compile(r"torchspill-[0-9a-f]{16}-[0-9]+\.distcp")
+_MAGIC = b"torchspill"
+# The manifest's length, the SHA-256 of all that comes before that, and the magic.
+_TRAILER = struct.Struct(f"<Q32s{len(_MAGIC)}s")
+
+
+class Blob(NamedTuple):
+    """The output of one ``torch.save``."""
+
+    file: str
+    offset: int
+    length: int
+    crc32: int
+
+
+class StoredTensor(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    chunks: dict[Box, Blob]
+
+    def is_whole(self) -> bool:
+        whole = Box((0,) * len(self.shape), self.shape)
+        inside = all(box.overlap(whole) == box for box in self.chunks if box.volume)
+        return inside and sum(box.volume for box in self.chunks) == math.prod(self.shape)
+
+
+@dataclass
+class Manifest:
+    files: dict[str, int]
+    tensors: dict[str, StoredTensor]
+    state: Blob
+    # By rank.
+    extras: list[Blob]
+
+    def to_bytes(self, leaves: dict[str, Blob], paths: dict[str, Any]) -> bytes:
+        """``leaves`` and ``paths`` are for torch's reader."""
+        tensors = {
+            key: {
+                "dtype": dtype_name(dtype),
+                "shape": shape,
+                "chunks": [[*box, b] for box, b in chunks.items()],
+            }
+            for key, (dtype, shape, chunks) in self.tensors.items()
+        }
+        text = json.dumps({"version": VERSION, **vars(self), "tensors": tensors}).encode()
+        body = pickle.dumps(self._for_torch(leaves, paths)) + text
+        return body + _TRAILER.pack(len(text), hashlib.sha256(body).digest(), _MAGIC)
+
+    def _for_torch(self, leaves: dict[str, Blob], paths: dict[str, Any]) -> object:
+        from torch.distributed.checkpoint import metadata as dcp
+
+        entries: dict[str, Any] = {key: dcp.BytesStorageMetadata() for key in leaves}
+        blobs = {dcp.MetadataIndex(key): blob for key, blob in leaves.items()}
+        for key, (dtype, shape, chunks) in self.tensors.items():
+            boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in chunks]
+            entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), boxes)
+            blobs |= {dcp.MetadataIndex(key, box.offsets): blob for box, blob in chunks.items()}
+        locations = {index: private.checkpoint_location(*blob[:3]) for index, blob in blobs.items()}
+        return dcp.Metadata(entries, paths, locations, dcp.StorageMeta(), version="1.0.0")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            data = (folder / FILE_NAME).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            raise MissingCheckpointError(
+                f"There is no checkpoint at {folder}: it must be a folder with a {FILE_NAME} file. Check the "
+                "path, and that hidden files were copied."
+            ) from None
+        except OSError as error:
+            raise damaged(folder, f"{FILE_NAME} cannot be read ({error.strerror})") from error
+        if len(data) < _TRAILER.size or not data.endswith(_MAGIC):
+            raise FormatError(
+                f"Cannot load {folder}: {FILE_NAME} is truncated, or was not written by save_checkpoint. "
+                "Use an earlier checkpoint or, for another program's, torch.distributed.checkpoint.load."
+            )
+        body, (length, digest, _) = data[: -_TRAILER.size], _TRAILER.unpack(data[-_TRAILER.size :])
+        if hashlib.sha256(body).digest() != digest or length > len(body):
+            raise damaged(folder, f"{FILE_NAME} does not match its checksum")
+        try:
+            fields = json.loads(body[len(body) - length :])
+            if fields["version"] != VERSION:
+                raise FormatError(
+                    f"Cannot load {folder}: its format is version {fields['version']!r}, and this torchspill "
+                    f"reads up to {VERSION}. Upgrade torchspill."
+                )
+            return cls._parse(fields)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise damaged(folder, f"{FILE_NAME} makes no sense ({error!r})") from error
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any]) -> "Manifest":
+        files = dict(zip(fields["files"], _counts(fields["files"].values()), strict=True))
+        if not all(map(DATA_FILE.fullmatch, files)):
+            raise ValueError("it names a file that is not one of a checkpoint's")
+
+        def blob(file: str, *numbers: int) -> Blob:
+            found = Blob(file, *_counts(numbers))
+            if found.offset + found.length > files[file]:
+                raise ValueError(f"it points past the end of {file}")
+            return found
+
+        tensors = {}
+        for key, entry in fields["tensors"].items():
+            chunks = {Box(_counts(at), _counts(sizes)): blob(*place) for at, sizes, place in entry["chunks"]}
+            tensors[key] = StoredTensor(vars(torch)[entry["dtype"]], _counts(entry["shape"]), chunks)
+            if not isinstance(tensors[key].dtype, torch.dtype) or not tensors[key].is_whole():
+                raise ValueError(f"the tensor {key!r} is incomplete")
+        if not fields["extras"]:
+            raise ValueError("it has no ranks")
+        return cls(files, tensors, blob(*fields["state"]), [blob(*place) for place in fields["extras"]])
+
+
+def _counts(values: Any) -> tuple[int, ...]:
+    if not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError("a size is not a whole number")
+    return tuple(values)
+
+
+def damaged(folder: Path, cause: str) -> FormatError:
+    return FormatError(f"The checkpoint {folder} is damaged: {cause}. Use an earlier one, or copy it again.")

@@ -1,0 +1,162 @@
+"""``save_checkpoint``."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchspill import _torch_private as private
+from torchspill._sizes import MIB
+from torchspill.checkpoint import names, trees, writing
+from torchspill.checkpoint.boxes import Box, held_parts, identity
+from torchspill.checkpoint.manifest import Blob, Manifest, StoredTensor
+from torchspill.checkpoint.ranks import own_rank, together
+from torchspill.errors import OperandError, OperandTypeError
+from torchspill.memory.stateful.paged import PagedTensor
+
+_CHUNK_BYTES = 16 * MIB
+
+
+class _Offer(NamedTuple):
+    """What a rank could write."""
+
+    save_id: str
+    # Of the model's and the optimizer's tensors, which every rank must agree on.
+    shapes: dict[str, tuple[torch.dtype, tuple[int, ...]]]
+    boxes: set[tuple[str, Box]]
+
+
+class _Written(NamedTuple):
+    file: tuple[str, int]
+    tensors: dict[str, StoredTensor]
+    leaves: dict[str, Blob]
+    paths: dict[str, trees.Path]
+    state: Blob
+    extra: Blob
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: names.Optimizers = None, extra: Any = None
+) -> None:
+    """Saves to the folder ``path``, within the budget. An earlier checkpoint there stays until this is whole.
+
+    In a process group, every rank must call it, with the same path.
+
+    Args:
+        path: A folder, made if need be.
+        model: Managed or not, and sharded, wrapped or quantized or not.
+        optimizer: An optimizer of the model's parameters, or a list of them.
+        extra: Tensors, arrays, numbers and strings, in dicts, lists and tuples. Each rank's own is kept.
+    """
+    folder = Path(path).expanduser()
+    with contextlib.ExitStack() as stack:
+        save = _Save(folder, stack)
+        offers = together(lambda: save.offer(model, optimizer, extra))
+        _check_alike(offers)
+        written = together(lambda: save.write(offers))
+        together(lambda: save.commit(written))
+
+
+class _Save:
+    """One rank's part. Its three stages each end when every rank's have."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self._folder = folder
+        self._stack = stack
+        self._rank = own_rank()
+        self._flat = trees.Flattened()
+
+    def offer(self, model: nn.Module, optimizer: names.Optimizers, extra: Any) -> _Offer:
+        flat, model, optimizers = self._flat, names.unwrapped(model), names.listed(optimizer)
+        state = {"model": flat.add({names.canonical(k): v for k, v in model.state_dict().items()}, "model")}
+        if optimizers:
+            merged, described = names.optimizer_state(model, optimizers)
+            state |= {
+                "optimizer": flat.add(merged, "optimizer"),
+                "optimizers": flat.add(described, "optimizers"),
+            }
+        self._state = trees.checked_encoding(state, "the state")
+        shapes = {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in flat.tensors.items()}
+        if self._rank:
+            flat.leaves.clear()
+        place = ("extra_of_rank", str(self._rank)) if self._rank else ("extra",)
+        self._extra = trees.checked_encoding(flat.add(extra, *place), "extra")
+        for key, tensor in flat.tensors.items():
+            if key not in shapes and private.is_distributed(tensor):
+                raise OperandTypeError(
+                    f"Cannot save {key!r}: extra cannot hold a DTensor. Use full_tensor()."
+                )
+        if not self._rank:
+            with writing.explaining_failure(self._folder):
+                self._stack.enter_context(writing.owning(self._folder))
+        boxes = {(key, box) for key, tensor in flat.tensors.items() for box in held_parts(tensor)}
+        return _Offer(secrets.token_hex(8), shapes, boxes)
+
+    def write(self, offers: list[_Offer]) -> _Written:
+        """What several ranks hold is written by the first."""
+        taken = set().union(*(offer.boxes for offer in offers[: self._rank]))
+        tensors: dict[str, StoredTensor] = {}
+        tied: dict[Hashable, dict[Box, Blob]] = {}
+        with (
+            writing.explaining_failure(self._folder),
+            writing.data_file(self._folder, offers[0].save_id, self._rank) as file,
+        ):
+            for key, tensor in self._flat.tensors.items():
+                tensors[key] = StoredTensor(tensor.dtype, tuple(tensor.shape), {})
+                for held, part in held_parts(tensor).items():
+                    if (key, held) not in taken and (held.volume or not tensor.numel()):
+                        if (same := (identity(tensor), held)) not in tied:
+                            tied[same] = _write_chunks(file, held, part)
+                        tensors[key].chunks.update(tied[same])
+            leaves = {key: file.append(data) for key, data in self._flat.leaves.items()}
+            state, extra = file.append(b"" if self._rank else self._state), file.append(self._extra)
+        return _Written((file.name, file.size), tensors, leaves, self._flat.paths, state, extra)
+
+    def commit(self, written: list[_Written]) -> None:
+        if self._rank:
+            return
+        manifest = Manifest(
+            dict(each.file for each in written), {}, written[0].state, [e.extra for e in written]
+        )
+        leaves: dict[str, Blob] = {}
+        paths: dict[str, trees.Path] = {}
+        for each in written:
+            leaves |= each.leaves
+            paths |= each.paths
+            for key, tensor in each.tensors.items():
+                manifest.tensors.setdefault(key, tensor._replace(chunks={})).chunks.update(tensor.chunks)
+        for key, tensor in manifest.tensors.items():
+            if not tensor.is_whole():
+                raise OperandError(
+                    f"Cannot save {key!r}: the ranks' shards do not make up the whole of it. "
+                    "Shard it by torch's Shard and Replicate placements."
+                )
+        with writing.explaining_failure(self._folder):
+            writing.commit(self._folder, manifest, manifest.to_bytes(leaves, paths))
+
+
+def _check_alike(offers: list[_Offer]) -> None:
+    for rank, offer in enumerate(offers):
+        if different := offer.shapes.items() ^ offers[0].shapes.items():
+            raise OperandError(
+                f"Cannot save: rank {rank} and rank 0 disagree about {min(key for key, _ in different)!r}. "
+                "Every rank must have the same model and optimizer."
+            )
+
+
+def _write_chunks(file: writing.DataFile, held: Box, part: Tensor) -> dict[Box, Blob]:
+    boxes = held.cut(_CHUNK_BYTES // part.element_size())
+    return {box: file.append(trees.encode(_values_of(part[box.within(held)]))) for box in boxes}
+
+
+def _values_of(piece: Tensor) -> Tensor:
+    if isinstance(piece, PagedTensor) and piece.is_contiguous():
+        piece = piece._ordinary_copy()  # It needs no room in the budget, so a full spill disk is no obstacle.
+        if not (piece.is_conj() or piece.is_neg()):
+            return piece
+    return torch.empty(piece.shape, dtype=piece.dtype, device=private.CPU).copy_(piece)

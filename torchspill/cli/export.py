@@ -1,0 +1,16 @@
+"""``torchspill export``."""
+
+import sys
+from pathlib import Path
+
+from torchspill._sizes import format_size
+from torchspill.checkpoint.export import export_safetensors
+
+
+def export(checkpoint: Path, output: Path, spill_dir: Path | None) -> bool:
+    if output.is_dir():
+        output /= "model.safetensors"
+    for name in export_safetensors(checkpoint, output, spill_dir):
+        print(f"torchspill: {name!r} is not a dense tensor, so it is left out.", file=sys.stderr)
+    print(f"Wrote {output} ({format_size(output.stat().st_size)}).")
+    return True
