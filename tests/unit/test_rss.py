@@ -71,12 +71,15 @@ LOAD_TO_SAVE = """
     growth["save_pretrained"] = status("VmHWM") - before
     torch.save(optimizer.state_dict(), f"{folder}/optimizer.pt")
     growth["torch.save"] = status("VmHWM") - before
+    torchspill.save_checkpoint(f"{folder}/checkpoint", model, optimizer)
+    torchspill.load_checkpoint(f"{folder}/checkpoint", model, optimizer)
+    growth["checkpoint"] = status("VmHWM") - before
     print(json.dumps([growth, sum(p.nbytes for p in model.parameters()) / 2**20]))
 """
 
 
 def test_rss_holds_from_load_to_save(tmp_path):
     growth, weights = result_of(python(PRELUDE + LOAD_TO_SAVE, tmp_path))
-    for file in [*tmp_path.glob("*/*.safetensors"), tmp_path / "optimizer.pt"]:
+    for file in [*tmp_path.glob("*/*.safetensors"), *tmp_path.glob("*/*.distcp"), tmp_path / "optimizer.pt"]:
         file.unlink()
     assert weights > 340 and max(growth.values()) < 32 + 160, growth
