@@ -354,18 +354,22 @@ def wait_for_functional_collective(tensor: Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
 
 
-def fsdp_groups(module: torch.nn.Module) -> list[Any]:
-    """The groups of parameters that ``fully_shard(module)`` made."""
-    if not isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())):
-        return []
-    state = module._get_fsdp_state()  # type: ignore[operator]
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
+def fsdp_records() -> Iterator[tuple[Any, Any]]:
+    """FSDP2's record of each parameter that it has sharded in this process, with the record's group."""
+    registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    for state in dict.fromkeys(reference() for reference in list(registry.values())):
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        yield from ((record, group) for group in filter(None, groups) for record in group.fsdp_params)
 
 
-def fsdp_records(group: Any) -> list[Any]:
-    """FSDP2's record of each parameter."""
-    return group.fsdp_params  # type: ignore[no-any-return]
+def fsdp_owner(record: Any) -> tuple[torch.nn.Module, str]:
+    """The module that has the parameter, and the parameter's fullest known name."""
+    return record._module_info.module, record._param_fqn or record._module_info.param_name
+
+
+def called_by_fsdp() -> bool:
+    """Of the function whose ``__torch_function__`` handler is calling."""
+    return sys._getframe(3).f_globals.get("__name__", "").startswith("torch.distributed.fsdp")  # type: ignore[no-any-return]
 
 
 def fsdp_reduces_gradients(group: Any) -> bool:

@@ -8,10 +8,11 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import torchspill
@@ -102,8 +103,23 @@ class TestFullyShard(DistributedTest):
         assert_matches(shard, "after", functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, foreach=True))
         assert_matches(functools.partial(shard, reshard_after_forward=False), "after", autocast=True)
         assert_matches(checkpointed, "before")
+        assert_matches(
+            lambda model: fully_shard(nn.Sequential(model)), "before", backward_calls=2, sync=False
+        )
+        self.check_quantized_weights()
         replicas = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("replicate", "shard"))
         assert_matches(functools.partial(shard, mesh=replicas), "after")
+
+    def check_quantized_weights(self):
+        models = [Tied(depth=1) for _ in range(2)]
+        for model in models:
+            torchspill.nn.quantize_model(model, "int8")
+        with pytest.warns(UserWarning, match="expanding a quantized weight"):
+            shard(models[0])
+        frozen = {p for p in model.parameters() if not p.requires_grad}
+        new_manager().manage(shard(model, ignored_params=frozen))
+        train(model, FUSED(p for p in model.parameters() if p.requires_grad), steps=2)
+        assert is_paged(model.blocks[0].up.weight.qdata)
 
 
 class TestShardedMemory(DistributedTest):

@@ -10,7 +10,7 @@ import pytest
 from torchspill.testing import DistributedTest
 
 SUITE = """
-import dataclasses, os, subprocess, sys, time
+import dataclasses, os, subprocess, sys, time, unittest, warnings
 import pytest, torch, torch.distributed as dist
 from torchspill.testing import DistributedTest
 
@@ -47,20 +47,25 @@ class TestEndings(DistributedTest):
             open(f"pid-{pid}", "x").close()
         time.sleep(600 * dist.get_rank())
 
+    @pytest.mark.filterwarnings("error")
     def test_fails(self):
         if dist.get_rank() == 1:
-            raise KeyError("only here")
+            warnings.warn("only here")
         dist.barrier()
 
     def test_dies(self):
         if dist.get_rank() == 1:
             os._exit(3)
 
-    def test_skips(self):
-        pytest.skip("not today")
+    async def test_never_runs(self):
+        pass
 
     def test_unpicklable(self, request):
         pass
+
+class TestOldStyle(DistributedTest, unittest.TestCase):
+    def test_skips(self):
+        pytest.skip("not today")
 """
 
 
@@ -77,11 +82,12 @@ def test_each_ending_reaches_pytest(tmp_path):
     assert "Rank 1 of 2 timed out" in endings["test_hangs"] and "in test_hangs" in endings["test_hangs"]
     assert (
         "Rank 1 of 2 failed" in endings["test_fails"]
-        and 'raise KeyError("only here")' in endings["test_fails"]
+        and 'warnings.warn("only here")' in endings["test_fails"]
     )
     assert "Rank 1 of 2 failed: it exited with code 3" in endings["test_dies"]
     assert endings["test_skips"].startswith("skipped: not today")
     assert "'request' cannot be pickled" in endings["test_unpicklable"]
+    assert endings["test_never_runs"].startswith("failure")
     pids = [int(path.name.removeprefix("pid-")) for path in tmp_path.glob("pid-*")]
     assert len(pids) == 4
     assert all(not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie" for pid in pids)

@@ -11,7 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import torchspill
@@ -59,6 +61,28 @@ class Stages(DistributedTest):
             torch.save(
                 [halfway, history, everything(model, optimizer)], folder / f"{name}-{dist.get_rank()}.pt"
             )
+
+        self.check_what_each_rank_has_of_its_own(folder / "own")
+
+    def check_what_each_rank_has_of_its_own(self, path):
+        def start(seed):
+            torch.manual_seed(seed + dist.get_rank())
+            model = nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6), nn.Linear(6, 4))
+            torchspill.manage(fully_shard(model, ignored_params=set(model[2].parameters())), "96KiB")
+            return model, torch.optim.AdamW(model.parameters(), foreach=False)
+
+        model, optimizer = start(0)
+        model(torch.randn(5, 8)).square().sum().backward()
+        optimizer.step()
+        weight = model[0].weight.detach()
+        optimizer.state[model[0].weight] |= {"rows": weight.sum(1), "local": weight.to_local().sum(0)}
+        save_checkpoint(path, model, optimizer)
+        other, other_optimizer = start(7)
+        load_checkpoint(path, other, other_optimizer)
+        assert_same_bits(everything(other, other_optimizer), everything(model, optimizer))
+        state = other_optimizer.state[other[0].weight]
+        assert state["rows"].placements == weight.placements and not hasattr(state["local"], "placements")
+        dcp.async_save(model.state_dict(), checkpoint_id=f"{path}-stock").result()
 
     def test_resume(self, folder):
         rank = dist.get_rank()
@@ -140,6 +164,8 @@ def test_saving_and_resuming(tmp_path):
     stages.world_size = 3
     stages.test_reshard(folder=tmp_path)
 
+    with pytest.raises(torchspill.FormatError, match=r"each of its 2 ranks has its own 'model\.2\.weight'"):
+        load_checkpoint(tmp_path / "own", nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6), nn.Linear(6, 4)))
     model, optimizer, _ = build(lambda model: model, "96KiB", seed=4)
     load_checkpoint(tmp_path / "fsdp", model, optimizer)
     assert_same_bits(everything(model, optimizer), torch.load(tmp_path / "fsdp-0.pt", weights_only=True)[0])

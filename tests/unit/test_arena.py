@@ -52,13 +52,18 @@ USE = """
     before = _libc.resident_bytes()[0]
     held = [torch.ones(16 << 20) for _ in range(18)]
     del held
-    print(json.dumps([len(finished), faults, (_libc.resident_bytes()[0] - before) >> 20]))
+    kept = [_libc.resident_bytes()[0] - before]
+    manager.close(discard=True)
+    before = _libc.resident_bytes()[0]
+    torch.ones(50 << 20)
+    kept.append(_libc.resident_bytes()[0] - before)
+    print(json.dumps([len(finished), faults, [nbytes >> 20 for nbytes in kept]]))
 """
 
 
 def test_it_reuses_memory_and_gives_it_back():
-    finished, (first, _, last), kept_mib = result_of(python(PRELUDE + USE))
-    assert finished == 3 and last < first / 4 and kept_mib <= 512 + 64
+    finished, (first, _, last), (kept_mib, kept_after_close) = result_of(python(PRELUDE + USE))
+    assert finished == 3 and last < first / 4 and kept_mib <= 512 + 64 and kept_after_close < 8
 
 
 def test_without_a_compiler_training_goes_on(tmp_path, monkeypatch):

@@ -140,6 +140,23 @@ def test_extra_comes_back_as_it_was(tmp_path):
     assert_same_bits(loaded, extra)
 
 
+def test_large_tensors_in_extra_come_back_paged(tmp_path):
+    model, _, _ = build(functools.partial(MLP, width=200, depth=2), budget="512KiB")
+    extra = {"average": copy.deepcopy(model.state_dict()), "rng": torch.get_rng_state()}
+    save_checkpoint(tmp_path, model, extra=extra)
+    loaded = load_checkpoint(tmp_path, model)
+    assert is_paged(loaded["average"]["0.weight"]) and type(loaded["rng"]) is torch.Tensor
+    assert_same_bits(loaded, extra)
+
+
+def test_an_observer_takes_the_shape_that_it_had(tmp_path):
+    used, fresh = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))
+    used(torch.randn(5, 3))
+    save_checkpoint(tmp_path, used)
+    load_checkpoint(tmp_path, fresh)
+    assert_same_bits(fresh.state_dict(), used.state_dict())
+
+
 def test_wrappers_and_extra_state(tmp_path):
     class Counting(nn.Linear):
         def get_extra_state(self):
@@ -211,6 +228,9 @@ def test_another_models_is_refused(saved):
     model = MLP(depth=2)
     with pytest.raises(FormatError, match=r"this optimizer's group lacks '2\.bias'"):
         load_checkpoint(folder, model, torch.optim.AdamW(model[0].parameters()))
+    model[0].bias.data = torch.zeros(1).expand(96)
+    with pytest.raises(TorchspillError, match=r"'model\.0\.bias': it is expanded"):
+        load_checkpoint(folder, model)
     with pytest.raises(TorchspillError, match="to_empty"):
         load_checkpoint(folder, model.to("meta"))
     save_checkpoint(folder, MLP(depth=2))
@@ -252,7 +272,7 @@ def rewrite(folder, change, pickled=b""):
         (lambda manifest: manifest["tensors"]["model.0.weight"]["chunks"].pop(), "incomplete"),
         (lambda manifest: manifest["tensors"]["model.0.weight"].update(dtype="load"), "incomplete"),
         (lambda manifest: manifest["tensors"].pop("model.2.bias"), "makes no sense"),
-        (lambda manifest: manifest["state"].__setitem__(2, 2**60), "past the end"),
+        (lambda manifest: manifest["ranks"][0]["state"].__setitem__(2, 2**60), "past the end"),
     ],
 )
 def test_a_manifest_that_makes_no_sense_is_refused(saved, change, match):

@@ -5,6 +5,7 @@ import errno
 import gc
 import io
 import os
+import signal
 import threading
 import weakref
 
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchspill
 from torchspill import SpillError
+from torchspill.memory.stateful import kernels
 
 from support import assert_same_bits, evict_all, ordinary
 from support.models import MLP
@@ -348,3 +350,52 @@ def test_what_is_never_read_does_not_pile_up(calls_the_model):
         optimizer.zero_grad()
         managed.append(sum(manager.stats().managed_bytes.values()))
     assert max(managed) <= 1.05 * managed[2]
+
+
+def test_old_gradients_go_before_new_ones_come():
+    heads = nn.ModuleList(MLP(depth=2) for _ in range(6))
+    manager = torchspill.manage(heads, budget="192KiB")
+    optimizer, samples = torch.optim.SGD(heads.parameters()), []
+    for head in heads:
+        head.loss().backward()
+        assert manager.stats().managed_bytes["gradient"] == sum(p.nbytes for p in head.parameters())
+        optimizer.step()
+        samples.append(head[0].weight.grad[:12].clone())
+        optimizer.zero_grad()
+    assert waiting(manager)
+
+
+def test_no_norm_is_taken_of_values_that_are_behind():
+    (plain, _), (model, _), manager = stepped(width=160, depth=4, budget="256KiB")
+    norms = []
+    for net in (plain, model):
+        torch.manual_seed(2)
+        net.loss().backward()
+        weight, gradient = net[0].weight.detach(), net[0].weight.grad
+        gradient.norm()
+        weight.sub_(gradient)
+        gradient.add_(net[2].weight.detach())
+        manager._pager.mover.limit //= 64  # So that the first of the two runs outside the budget.
+        weight.tolist()
+        manager._pager.mover.limit *= 64
+        manager.manage(model)
+        norms.append(gradient.norm())
+    assert_same_bits(*norms)
+
+
+def test_two_interrupts_do_not_repeat_a_slice(monkeypatch):
+    plain, paged, _ = stepped()
+    run_slice = kernels.run_slice
+
+    def interrupted(*args):
+        result = run_slice(*args)
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(kernels, "run_slice", interrupted)
+        paged[0].loss()
+    signal.signal(signal.SIGINT, previous)
+    assert_same_bits(saved_by_torch(*paged), saved_by_torch(*plain))

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from torchspill import _torch_private as private
 from torchspill.memory.stateful.layout import Layout
+
+# For each dimension of a DTensor's mesh, the dimension that it shards, or None. None for any other tensor.
+Placements: TypeAlias = list[int | None] | None
 
 
 class Box(NamedTuple):
@@ -48,6 +51,23 @@ def held_parts(tensor: Tensor) -> dict[Box, Tensor]:
     tensor = tensor.detach()
     parts = private.local_boxes(tensor) if private.is_distributed(tensor) else [((0,) * tensor.dim(), tensor)]
     return {Box(offsets, tuple(part.shape)): part for offsets, part in parts}
+
+
+def placements_of(tensor: Tensor) -> Placements:
+    if not private.is_distributed(tensor):
+        return None
+    return [getattr(placement, "dim", None) for placement in tensor.placements]  # type: ignore[attr-defined]
+
+
+def placed(whole: Tensor, like: Any, placements: Placements) -> Tensor:
+    """A DTensor on the mesh of ``like``. It is replicated if the placements are for another mesh."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    mesh = like.device_mesh
+    tensor = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    if placements is None or len(placements) != mesh.ndim:
+        return tensor
+    return tensor.redistribute(placements=[Replicate() if dim is None else Shard(dim) for dim in placements])
 
 
 def identity(tensor: Tensor) -> Hashable:

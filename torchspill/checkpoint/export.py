@@ -17,15 +17,15 @@ _BUDGET = "64MiB"
 
 
 def export_safetensors(folder: Path, output: Path, spill_dir: Path | None) -> list[str]:
-    """Returns the names of the entries that are not dense tensors, which safetensors cannot hold."""
+    """Returns notes on what the file could not hold."""
     require("safetensors", "torchspill export")
     with contextlib.ExitStack() as stack:
-        reader = Reader(folder, stack)
+        reader = Reader(folder, stack, rank=0, rank_count=1)
         if any(
             output.resolve() == (folder / name).resolve() for name in (".metadata", *reader.manifest.files)
         ):
             raise OperandError(f"{output} is part of the checkpoint. Export to another file.")
-        saved = reader.value(reader.manifest.state, "the list of its contents")["model"]
+        saved = reader.state()["model"]
         # safetensors wants every tensor's address at once, and paged tensors have theirs on disk.
         seed = nn.ParameterList([torch.zeros(1)])
         manage(seed, _BUDGET, spill_dir=spill_dir)
@@ -35,4 +35,7 @@ def export_safetensors(folder: Path, output: Path, spill_dir: Path | None) -> li
             if trees.key_of(skeleton) is not None or trees.quantized_parts(skeleton) is not None
         }
         save_safetensors(output, tensors)
-    return [name for name in saved if name not in tensors]
+    notes = [f"{name!r} is not a dense tensor, so it is left out." for name in saved if name not in tensors]
+    if own := sorted(key.removeprefix("model.") for key in reader.in_doubt if key.startswith("model.")):
+        notes.append(f"{len(own)} tensors, such as {own[0]!r}, differ between ranks. Rank 0's are exported.")
+    return notes

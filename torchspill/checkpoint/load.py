@@ -1,6 +1,8 @@
 """``load_checkpoint``."""
 
 import contextlib
+import functools
+import math
 import os
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -10,18 +12,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchspill import _torch_private as private
+from torchspill._sizes import KIB
 from torchspill.checkpoint import names, trees
-from torchspill.checkpoint.boxes import identity
+from torchspill.checkpoint.boxes import identity, placed
 from torchspill.checkpoint.manifest import damaged
-from torchspill.checkpoint.ranks import own_rank, together
+from torchspill.checkpoint.ranks import own_rank, rank_count, together
 from torchspill.checkpoint.reading import Reader
 from torchspill.errors import FormatError, OperandError
 from torchspill.memory import hooks
+from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.nn import Module
 from torchspill.quant.files.parts import describe, dtype_name, put_together
 from torchspill.quant.packed import PackedTensor
 
 _NAMES_SHOWN = 5
+# Smaller ones, such as a generator's state, may go to code that needs their address.
+_SMALLEST_PAGED_EXTRA = 64 * KIB
 
 
 def load_checkpoint(
@@ -54,17 +61,23 @@ class _Load:
 
     def check(self, model: nn.Module, optimizers: list[Optimizer]) -> list[str]:
         self._model = model
-        self._reader = reader = Reader(self._folder, self._stack)
+        self._reader = reader = Reader(self._folder, self._stack, own_rank(), rank_count())
         hooks.adopt_now(model)
         self._state_dict = model.state_dict()
-        extras = reader.manifest.extras
-        state = reader.value(reader.manifest.state, "the list of its contents")
-        extra = reader.value(extras[own_rank() if own_rank() < len(extras) else 0], "extra")
+        self._buffers = {
+            f"model.{names.canonical(n)}" for n, _ in model.named_buffers(remove_duplicate=False)
+        }
+        held = (
+            t.qdata if isinstance(t, PackedTensor) else t for t in (*model.parameters(), *model.buffers())
+        )
+        held = (private.local_part(tensor) for tensor in held)
+        self._paged = next((tensor.detach() for tensor in held if isinstance(tensor, PagedTensor)), None)
+        state, extra = reader.state(), reader.extra()
         try:
             self._plan_model(state["model"])
             if optimizers:
                 self._plan_optimizers(state, optimizers)
-            self.extra = self._fresh(extra)
+            self.extra = trees.with_tensors(extra, self._extra_tensor)
         except (KeyError, TypeError, AttributeError, IndexError) as error:
             raise damaged(self._folder, f"the list of its contents makes no sense ({error!r})") from error
         for key, target in self._fills.values():
@@ -83,22 +96,29 @@ class _Load:
                 _undo_casts(optimizer.state.get(parameter), state_dict["state"].get(index))
         hooks.adopt_now(self._model, [optimizer for optimizer, *_ in self._optimizers])
 
-    def _fresh(self, skeleton: Any, like: Tensor | None = None) -> Any:
-        return trees.with_tensors(skeleton, lambda key: self._to_fill(key, self._reader.blank(key, like)))
+    def _fresh(self, skeleton: Any, beside: Tensor | None = None) -> Any:
+        return trees.with_tensors(skeleton, lambda key: self._to_fill(key, self._reader.blank(key, beside)))
+
+    def _extra_tensor(self, key: str) -> Tensor:
+        dtype, shape, *_ = self._reader.tensors[key]
+        is_large = math.prod(shape) * dtype.itemsize >= _SMALLEST_PAGED_EXTRA
+        return self._to_fill(key, self._reader.blank(key, self._paged if is_large else None))
 
     def _to_fill(self, key: str, target: Tensor) -> Tensor:
-        tensors = self._reader.manifest.tensors
-        dtype, shape, _ = tensors[key]
+        tensors = self._reader.tensors
+        dtype, shape, *_ = tensors[key]
+        if key in self._reader.in_doubt and key.partition(":")[0] not in self._buffers:
+            raise self._mismatch(f"each of its {len(self._reader.manifest.ranks)} ranks has its own {key!r}")
         if (dtype, shape) != (target.dtype, target.shape):
             raise self._mismatch(
                 f"{key!r} is {dtype_name(dtype)} {list(shape)} there, "
                 f"and {dtype_name(target.dtype)} {list(target.shape)} here"
             )
         first, _ = self._fills.setdefault(identity(target), (key, target))
-        if first != key:
-            sums = [{box: blob.crc32 for box, blob in tensors[each].chunks.items()} for each in (first, key)]
-            if sums[0] != sums[1]:
-                raise self._mismatch(f"{first!r} and {key!r} are tied here, and differ there")
+        if tensors[first].checksums() != tensors[key].checksums():
+            raise self._mismatch(f"{first!r} and {key!r} are tied here, and differ there")
+        if any(size > 1 and not stride for size, stride in zip(shape, target.stride(), strict=True)):
+            raise OperandError(f"Cannot load into {key!r}: it is expanded. Register a clone() of it.")
         return target
 
     def _mismatch(self, cause: str) -> FormatError:
@@ -136,11 +156,13 @@ class _Load:
 
     def _plan_tensor(self, name: str, current: Tensor, skeleton: Any) -> Tensor:
         key, quantized = trees.key_of(skeleton), trees.quantized_parts(skeleton)
+        if key is not None and self._resizes_itself(name):
+            return self._fresh(skeleton)
         if key is not None and trees.is_streamed(current):
             return self._to_fill(key, current)
         if quantized is not None and isinstance(current, PackedTensor) and describe(current) == quantized[0]:
             return put_together(list(map(self._to_fill, quantized[1], current.parts())), quantized[0])
-        loaded = self._fresh(skeleton, current.qdata if isinstance(current, PackedTensor) else current)
+        loaded = self._fresh(skeleton, self._paged)
         if not isinstance(loaded, Tensor):
             raise self._mismatch(f"{name!r} is not a tensor there")
         there, here = _description(loaded), _description(current)
@@ -150,11 +172,19 @@ class _Load:
 
     def _takes_any_format(self, name: str) -> bool:
         """Other modules would dequantize or round what they are given."""
-        prefix, _, attribute = name.rpartition(".")
-        with contextlib.suppress(AttributeError):
-            owner = self._model.get_submodule(prefix)
-            return isinstance(owner, Module) and attribute in owner._quantizable_buffers
-        return False
+        owner = self._owner(name)
+        return isinstance(owner, Module) and name.rpartition(".")[2] in owner._quantizable_buffers
+
+    def _resizes_itself(self, name: str) -> bool:
+        """The buffers of quantization-aware training take the shape that they are given."""
+        classes = type(self._owner(name)).__mro__
+        return any(cls.__name__ in ("ObserverBase", "FakeQuantizeBase") for cls in classes)
+
+    def _owner(self, name: str) -> nn.Module | None:
+        try:
+            return self._model.get_submodule(name.rpartition(".")[0])
+        except AttributeError:  # A hook has renamed it.
+            return None
 
     # --- The optimizers ---
 
@@ -179,8 +209,22 @@ class _Load:
                 for index, (name, parameter) in zip(settings["params"], group.items(), strict=True):
                     parameters[index] = parameter
                     if name in saved_state:
-                        state_dict["state"][index] = self._fresh(saved_state[name], parameter)
+                        make = functools.partial(self._state_tensor, f"model.{name}", parameter.detach())
+                        state_dict["state"][index] = trees.with_tensors(saved_state[name], make)
             self._optimizers.append((optimizer, state_dict, parameters))
+
+    def _state_tensor(self, owner_key: str, parameter: Tensor, key: str) -> Tensor:
+        """It follows its parameter to other ranks, if it was laid out as that was."""
+        stored, owner = self._reader.tensors[key], self._reader.tensors.get(owner_key)
+        follows = owner is None or stored.placements == owner.placements
+        if follows and stored.shape == parameter.shape:
+            return self._to_fill(key, torch.empty_like(parameter, dtype=stored.dtype))
+        target = self._reader.blank(key, parameter)
+        if private.is_distributed(parameter) and (
+            stored.placements is not None or (follows and stored.shape)
+        ):
+            target = placed(target, parameter, stored.placements)
+        return self._to_fill(key, target)
 
 
 def _description(tensor: Tensor) -> tuple[str, str, str]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchspill import _torch_private as private
-from torchspill.checkpoint.boxes import Box
+from torchspill.checkpoint.boxes import Box, Placements
 from torchspill.errors import FormatError, MissingCheckpointError
 from torchspill.quant.files.parts import dtype_name
 
@@ -38,6 +38,10 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     chunks: dict[Box, Blob]
+    placements: Placements
+
+    def checksums(self) -> dict[Box, int]:
+        return {box: blob.crc32 for box, blob in self.chunks.items()}
 
     def is_whole(self) -> bool:
         whole = Box((0,) * len(self.shape), self.shape)
@@ -45,25 +49,29 @@ class StoredTensor(NamedTuple):
         return inside and sum(box.volume for box in self.chunks) == math.prod(self.shape)
 
 
+class RankEntry(NamedTuple):
+    state: Blob
+    extra: Blob
+    # Its copies of tensors that are not sharded, where they differ from rank 0's.
+    tensors: dict[str, StoredTensor]
+
+
 @dataclass
 class Manifest:
     files: dict[str, int]
     tensors: dict[str, StoredTensor]
-    state: Blob
-    # By rank.
-    extras: list[Blob]
+    ranks: list[RankEntry]
 
     def to_bytes(self, leaves: dict[str, Blob], paths: dict[str, Any]) -> bytes:
         """``leaves`` and ``paths`` are for torch's reader."""
-        tensors = {
-            key: {
-                "dtype": dtype_name(dtype),
-                "shape": shape,
-                "chunks": [[*box, b] for box, b in chunks.items()],
-            }
-            for key, (dtype, shape, chunks) in self.tensors.items()
+        ranks = [rank._asdict() | {"tensors": _described(rank.tensors)} for rank in self.ranks]
+        fields = {
+            "version": VERSION,
+            "files": self.files,
+            "tensors": _described(self.tensors),
+            "ranks": ranks,
         }
-        text = json.dumps({"version": VERSION, **vars(self), "tensors": tensors}).encode()
+        text = json.dumps(fields).encode()
         body = pickle.dumps(self._for_torch(leaves, paths)) + text
         return body + _TRAILER.pack(len(text), hashlib.sha256(body).digest(), _MAGIC)
 
@@ -72,7 +80,7 @@ class Manifest:
 
         entries: dict[str, Any] = {key: dcp.BytesStorageMetadata() for key in leaves}
         blobs = {dcp.MetadataIndex(key): blob for key, blob in leaves.items()}
-        for key, (dtype, shape, chunks) in self.tensors.items():
+        for key, (dtype, shape, chunks, _) in self.tensors.items():
             boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in chunks]
             entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), boxes)
             blobs |= {dcp.MetadataIndex(key, box.offsets): blob for box, blob in chunks.items()}
@@ -121,15 +129,32 @@ class Manifest:
                 raise ValueError(f"it points past the end of {file}")
             return found
 
-        tensors = {}
-        for key, entry in fields["tensors"].items():
+        def tensor(key: str, entry: dict[str, Any]) -> StoredTensor:
             chunks = {Box(_counts(at), _counts(sizes)): blob(*place) for at, sizes, place in entry["chunks"]}
-            tensors[key] = StoredTensor(vars(torch)[entry["dtype"]], _counts(entry["shape"]), chunks)
-            if not isinstance(tensors[key].dtype, torch.dtype) or not tensors[key].is_whole():
+            found = StoredTensor(
+                vars(torch)[entry["dtype"]], _counts(entry["shape"]), chunks, entry["placements"]
+            )
+            if not isinstance(found.dtype, torch.dtype) or not found.is_whole():
                 raise ValueError(f"the tensor {key!r} is incomplete")
-        if not fields["extras"]:
+            return found
+
+        def tensors(owner: dict[str, Any]) -> dict[str, StoredTensor]:
+            return {key: tensor(key, entry) for key, entry in owner["tensors"].items()}
+
+        ranks = [
+            RankEntry(blob(*rank["state"]), blob(*rank["extra"]), tensors(rank)) for rank in fields["ranks"]
+        ]
+        if not ranks:
             raise ValueError("it has no ranks")
-        return cls(files, tensors, blob(*fields["state"]), [blob(*place) for place in fields["extras"]])
+        return cls(files, tensors(fields), ranks)
+
+
+def _described(tensors: dict[str, StoredTensor]) -> dict[str, Any]:
+    return {
+        key: tensor._asdict()
+        | {"dtype": dtype_name(tensor.dtype), "chunks": [[*box, blob] for box, blob in tensor.chunks.items()]}
+        for key, tensor in tensors.items()
+    }
 
 
 def _counts(values: Any) -> tuple[int, ...]:

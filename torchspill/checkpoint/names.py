@@ -35,6 +35,11 @@ def listed(optimizers: Optimizers) -> list[Optimizer]:
             raise OperandTypeError(
                 f"optimizer must be a torch.optim.Optimizer, or a list of them, not {type(each).__name__}."
             )
+        if type(each).__name__ == "ZeroRedundancyOptimizer":
+            raise OperandTypeError(
+                "A ZeroRedundancyOptimizer gives its state only to one rank, whole. Shard with fully_shard, "
+                "or keep each rank's optimizer.optim.state_dict() in extra."
+            )
     return given
 
 

@@ -10,17 +10,17 @@ from torchspill.errors import TorchspillError
 Result = TypeVar("Result")
 
 
-def _has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def rank_count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def own_rank() -> int:
-    return dist.get_rank() if _has_peers() else 0
+    return dist.get_rank() if rank_count() > 1 else 0
 
 
 def together(work: Callable[[], Result]) -> list[Result]:
     """Every rank's result. If any rank raises, so do all."""
-    if not _has_peers():
+    if rank_count() == 1:
         return [work()]
     result = error = failure = None
     try:
@@ -29,7 +29,7 @@ def together(work: Callable[[], Result]) -> list[Result]:
         error = caught
         is_ours = isinstance(caught, TorchspillError)
         failure = (type(caught), str(caught)) if is_ours else (TorchspillError, repr(caught))
-    reports: list[Any] = [None] * dist.get_world_size()
+    reports: list[Any] = [None] * rank_count()
     dist.all_gather_object(reports, (result, failure))
     if error is not None:
         raise error

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchspill import _torch_private as private
 from torchspill.checkpoint import trees
 from torchspill.checkpoint.boxes import Box, held_parts
 from torchspill.checkpoint.manifest import Blob, Manifest, damaged
@@ -18,9 +19,15 @@ from torchspill.checkpoint.manifest import Blob, Manifest, damaged
 class Reader:
     """The files stay open, so a save that replaces them meanwhile does no harm."""
 
-    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path, stack: contextlib.ExitStack, rank: int, rank_count: int) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
+        # On other ranks than saved it, rank 0's copies stand for all, and these keys are in doubt.
+        ranks = self.manifest.ranks
+        self._entry = ranks[rank] if rank_count == len(ranks) else ranks[0]
+        self.in_doubt = set() if rank_count == len(ranks) else {key for each in ranks for key in each.tensors}
+        self.tensors = self.manifest.tensors | self._entry.tensors
+        self._extra = ranks[rank if rank < len(ranks) else 0].extra
         self._descriptors: dict[str, int] = {}
         for name, size in self.manifest.files.items():
             try:
@@ -31,7 +38,13 @@ class Reader:
             if (found := os.fstat(descriptor).st_size) != size:
                 raise damaged(folder, f"{name} has {found:,} bytes, and should have {size:,}")
 
-    def value(self, blob: Blob, what: str) -> Any:
+    def state(self) -> Any:
+        return self._value(self._entry.state, "the list of its contents")
+
+    def extra(self) -> Any:
+        return self._value(self._extra, "extra")
+
+    def _value(self, blob: Blob, what: str) -> Any:
         try:
             with open(self._descriptors[blob.file], "rb", closefd=False) as file:
                 file.seek(blob.offset)
@@ -47,15 +60,12 @@ class Reader:
         except Exception as error:
             raise damaged(self.folder, f"{what}, in {blob.file}, is not plain data") from error
 
-    def blank(self, key: str, like: Tensor | None = None) -> Tensor:
-        """A tensor to fill, paged and sharded as ``like`` is."""
-        dtype, shape, _ = self.manifest.tensors[key]
-        if like is None or (not shape and like.dim()):
+    def blank(self, key: str, beside: Tensor | None = None) -> Tensor:
+        """A whole tensor to fill. It is paged if ``beside`` is."""
+        dtype, shape, *_ = self.tensors[key]
+        if beside is None or not shape:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        like = like.detach()
-        return (
-            torch.empty_like(like, dtype=dtype) if like.shape == shape else like.new_empty(shape, dtype=dtype)
-        )
+        return private.local_part(beside).new_empty(shape, dtype=dtype)
 
     def check(self, key: str, target: Tensor) -> None:
         """Reads all that ``fill`` would."""
@@ -68,15 +78,15 @@ class Reader:
         return target
 
     def _copies(self, key: str, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        stored = self.manifest.tensors[key]
+        stored = self.tensors[key]
         for held, part in held_parts(target).items():
             for box, blob in stored.chunks.items():
                 if (common := box.overlap(held)).volume:
                     yield part[common.within(held)], self._chunk(key, box, blob)[common.within(box)]
 
     def _chunk(self, key: str, box: Box, blob: Blob) -> Tensor:
-        chunk = self.value(blob, f"the tensor {key!r}")
-        expected = (self.manifest.tensors[key].dtype, box.sizes, torch.strided, False)
+        chunk = self._value(blob, f"the tensor {key!r}")
+        expected = (self.tensors[key].dtype, box.sizes, torch.strided, False)
         if type(chunk) is not Tensor or (chunk.dtype, chunk.shape, chunk.layout, chunk.is_meta) != expected:
             raise damaged(self.folder, f"a chunk of {key!r}, in {blob.file}, is not what it should be")
         return chunk.detach()

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Hashable
+import zlib
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 from torchspill import _torch_private as private
 from torchspill._sizes import MIB
 from torchspill.checkpoint import names, trees, writing
-from torchspill.checkpoint.boxes import Box, held_parts, identity
-from torchspill.checkpoint.manifest import Blob, Manifest, StoredTensor
+from torchspill.checkpoint.boxes import Box, held_parts, identity, placements_of
+from torchspill.checkpoint.manifest import Blob, Manifest, RankEntry, StoredTensor
 from torchspill.checkpoint.ranks import own_rank, together
 from torchspill.errors import OperandError, OperandTypeError
 from torchspill.memory.stateful.paged import PagedTensor
@@ -36,8 +37,7 @@ class _Written(NamedTuple):
     tensors: dict[str, StoredTensor]
     leaves: dict[str, Blob]
     paths: dict[str, trees.Path]
-    state: Blob
-    extra: Blob
+    entry: RankEntry
 
 
 def save_checkpoint(
@@ -58,18 +58,20 @@ def save_checkpoint(
         save = _Save(folder, stack)
         offers = together(lambda: save.offer(model, optimizer, extra))
         _check_alike(offers)
-        written = together(lambda: save.write(offers))
+        checksums = together(lambda: save.write(offers))
+        written = together(lambda: save.finish(checksums[0]))
         together(lambda: save.commit(written))
 
 
 class _Save:
-    """One rank's part. Its three stages each end when every rank's have."""
+    """One rank's part. Its stages each end when every rank's have."""
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self._folder = folder
         self._stack = stack
         self._rank = own_rank()
         self._flat = trees.Flattened()
+        self._tied: dict[Hashable, dict[Box, Blob]] = {}
 
     def offer(self, model: nn.Module, optimizer: names.Optimizers, extra: Any) -> _Offer:
         flat, model, optimizers = self._flat, names.unwrapped(model), names.listed(optimizer)
@@ -97,32 +99,48 @@ class _Save:
         boxes = {(key, box) for key, tensor in flat.tensors.items() for box in held_parts(tensor)}
         return _Offer(secrets.token_hex(8), shapes, boxes)
 
-    def write(self, offers: list[_Offer]) -> _Written:
-        """What several ranks hold is written by the first."""
+    def write(self, offers: list[_Offer]) -> dict[str, dict[Box, int]]:
+        """What several ranks hold is written by the first. Returns the checksums of what is not sharded."""
         taken = set().union(*(offer.boxes for offer in offers[: self._rank]))
-        tensors: dict[str, StoredTensor] = {}
-        tied: dict[Hashable, dict[Box, Blob]] = {}
-        with (
-            writing.explaining_failure(self._folder),
-            writing.data_file(self._folder, offers[0].save_id, self._rank) as file,
-        ):
-            for key, tensor in self._flat.tensors.items():
-                tensors[key] = StoredTensor(tensor.dtype, tuple(tensor.shape), {})
-                for held, part in held_parts(tensor).items():
-                    if (key, held) not in taken and (held.volume or not tensor.numel()):
-                        if (same := (identity(tensor), held)) not in tied:
-                            tied[same] = _write_chunks(file, held, part)
-                        tensors[key].chunks.update(tied[same])
+        self._checksums = {}
+        with writing.explaining_failure(self._folder):
+            self._file = writing.DataFile(self._folder, offers[0].save_id, self._rank)
+            self._stack.callback(self._file.close)
+            self._tensors = {key: self._store(key, taken) for key in self._flat.tensors}
+        for key, tensor in self._flat.tensors.items():
+            if key in offers[0].shapes and not private.is_distributed(tensor):
+                whole = (chunk for part in held_parts(tensor).items() for chunk in _chunks(*part))
+                own = {box: zlib.crc32(data) for box, data in whole} if self._rank else None
+                self._checksums[key] = self._tensors[key].checksums() if own is None else own
+        return {} if self._rank else self._checksums
+
+    def finish(self, first_ranks_checksums: dict[str, dict[Box, int]]) -> _Written:
+        """What is not sharded need not be a replica: each rank has its own BatchNorm statistics."""
+        file = self._file
+        with writing.explaining_failure(self._folder):
+            differing = [
+                key for key, sums in self._checksums.items() if sums != first_ranks_checksums.get(key)
+            ]
+            own = {key: self._store(key, set()) for key in differing}
             leaves = {key: file.append(data) for key, data in self._flat.leaves.items()}
-            state, extra = file.append(b"" if self._rank else self._state), file.append(self._extra)
-        return _Written((file.name, file.size), tensors, leaves, self._flat.paths, state, extra)
+            entry = RankEntry(file.append(self._state), file.append(self._extra), own)
+            file.sync()
+        return _Written((file.name, file.size), self._tensors, leaves, self._flat.paths, entry)
+
+    def _store(self, key: str, taken: set[tuple[str, Box]]) -> StoredTensor:
+        tensor = self._flat.tensors[key]
+        stored = StoredTensor(tensor.dtype, tuple(tensor.shape), {}, placements_of(tensor))
+        for held, part in held_parts(tensor).items():
+            if (key, held) not in taken and (held.volume or not tensor.numel()):
+                if (same := (identity(tensor), held)) not in self._tied:
+                    self._tied[same] = {box: self._file.append(data) for box, data in _chunks(held, part)}
+                stored.chunks.update(self._tied[same])
+        return stored
 
     def commit(self, written: list[_Written]) -> None:
         if self._rank:
             return
-        manifest = Manifest(
-            dict(each.file for each in written), {}, written[0].state, [e.extra for e in written]
-        )
+        manifest = Manifest(dict(each.file for each in written), {}, [each.entry for each in written])
         leaves: dict[str, Blob] = {}
         paths: dict[str, trees.Path] = {}
         for each in written:
@@ -149,9 +167,9 @@ def _check_alike(offers: list[_Offer]) -> None:
             )
 
 
-def _write_chunks(file: writing.DataFile, held: Box, part: Tensor) -> dict[Box, Blob]:
-    boxes = held.cut(_CHUNK_BYTES // part.element_size())
-    return {box: file.append(trees.encode(_values_of(part[box.within(held)]))) for box in boxes}
+def _chunks(held: Box, part: Tensor) -> Iterator[tuple[Box, memoryview]]:
+    for box in held.cut(_CHUNK_BYTES // part.element_size()):
+        yield box, trees.encode(_values_of(part[box.within(held)]))
 
 
 def _values_of(piece: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from torchspill._sizes import MIB
 from torchspill.checkpoint.manifest import DATA_FILE, FILE_NAME, Blob, Manifest
@@ -35,10 +34,14 @@ def explaining_failure(folder: Path) -> Iterator[None]:
 
 
 class DataFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self.name = Path(file.name).name
+    """One rank's."""
+
+    def __init__(self, folder: Path, save_id: str, rank: int) -> None:
+        if not folder.is_dir():
+            raise _not_shared(folder, rank)
+        self.name = f"torchspill-{save_id}-{rank}.distcp"
         self.size = 0
-        self._file = file
+        self._file = (folder / self.name).open("xb")
         self._synced = 0
 
     def append(self, data: bytes | memoryview) -> Blob:
@@ -55,15 +58,9 @@ class DataFile:
         os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._synced = self.size
 
-
-@contextlib.contextmanager
-def data_file(folder: Path, save_id: str, rank: int) -> Iterator[DataFile]:
-    if not folder.is_dir():
-        raise _not_shared(folder, rank)
-    with open(folder / f"torchspill-{save_id}-{rank}.distcp", "xb") as file:
-        data = DataFile(file)
-        yield data
-        data.sync()
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # Either it is synced, or the save has already failed.
+            self._file.close()
 
 
 @contextlib.contextmanager

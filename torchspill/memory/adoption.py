@@ -14,7 +14,7 @@ from torchspill._sizes import KIB, MIB, format_size
 from torchspill.errors import TorchspillError
 from torchspill.memory.exclusion import deliver_signals
 from torchspill.memory.pager import Pager
-from torchspill.memory.sharding import Sharding
+from torchspill.memory.sharding import Shard, Sharding
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, drop_own_attributes
 from torchspill.memory.stateful.parameter import (
@@ -80,10 +80,10 @@ class Adopter:
         for name, buffer in model.named_buffers():
             self.adopt_buffer(buffer, name, rename=rename)
 
-    def adopt_shards(self, shards: list[tuple[Tensor, Tensor]]) -> None:
+    def adopt_shards(self, shards: list[Shard]) -> None:
         """``adopt_model`` names them, but misses those that are gathered just now, and their flat aliases."""
-        for parameter, flat in shards:
-            self.adopt_parameter(parameter, "a shard")
+        for name, parameter, flat in shards:
+            self.adopt_parameter(parameter, name)
             local = private.local_part(parameter)
             if isinstance(local, PagedTensor) and _can_swap(flat):
                 storage = storage_of(local)
@@ -104,7 +104,7 @@ class Adopter:
                 return
         elif self.sharding.is_gathered(parameter):
             return
-        if not self._adopt(private.local_part(parameter), Label(Kind.PARAMETER, name), rename):
+        if not self._adopt(parameter, Label(Kind.PARAMETER, name), rename):
             if not parameter.is_meta and not isinstance(private.local_part(parameter), PagedTensor):
                 warnings.warn(
                     f"A parameter that is a {type(parameter).__name__} on {parameter.device} with layout "
@@ -127,7 +127,7 @@ class Adopter:
             for part in buffer.parts():
                 self._adopt(part, Label(Kind.BUFFER, name), rename)
         elif buffer.layout is torch.strided and buffer.nbytes >= _SMALLEST_PAGED_BUFFER and buffer.is_leaf:
-            self._adopt(private.local_part(buffer), Label(Kind.BUFFER, name), rename)
+            self._adopt(buffer, Label(Kind.BUFFER, name), rename)
 
     def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter, state in optimizer.state.items():
@@ -139,7 +139,7 @@ class Adopter:
                     if isinstance(value, Tensor) and value.dim() > 0 and value.is_leaf:
                         role = (key, owner.role, local.storage_offset())
                         label = Label(Kind.OPTIMIZER_STATE, owner.name, role)
-                        self._adopt(private.local_part(value), label, rename=False)
+                        self._adopt(value, label, rename=False)
 
     def pages(self, parameter: Tensor) -> bool:
         local = private.local_part(parameter)
@@ -147,6 +147,12 @@ class Adopter:
 
     def _adopt(self, tensor: Tensor, label: Label, rename: bool) -> bool:
         """Returns whether the tensor is now paged here."""
+        if private.is_distributed(tensor):
+            local = private.local_part(tensor)
+            is_paged = self._adopt(local, label, rename)
+            if is_paged:  # A DTensor's detach() does not reach that of its local part.
+                local._exportable = True  # type: ignore[attr-defined]
+            return is_paged
         if isinstance(tensor, PagedTensor):
             storage = storage_of(tensor)
             if storage.pager is self._pager and storage.label.kind is Kind.TEMPORARY:

@@ -13,6 +13,7 @@ import ctypes
 import mmap
 import threading
 import time
+import weakref
 
 from torchspill import _libc
 from torchspill._sizes import MIB
@@ -31,6 +32,8 @@ _MALLOC_SETTINGS = {
 # The holes between tensors are about as large as the tensors.
 _LEAST_HOLES_ALLOWED, _MOST_HOLES_ALLOWED = 32 * MIB, 96 * MIB
 _SECONDS_BETWEEN_CHECKS = 0.002
+# Between ops on paged tensors, nothing checks on the arena.
+_MOST_IDLE_IN_TRAINING = 512 * MIB
 # Smaller models would not win back the arena's build.
 _MANAGED_BYTES_FOR_THE_ARENA = 64 * MIB
 
@@ -41,12 +44,27 @@ class _Arena:
     def __init__(self) -> None:
         self.library: ctypes.CDLL | None = None
         self._tried = threading.Lock()
+        self._users: set[int] = set()
 
     def install(self) -> None:
         if self._tried.acquire(blocking=False) and chosen_kernels() != REFERENCE:
             with contextlib.suppress(BuildError):
                 library = ArenaBuilder().load()
                 self.library = library if library.torchspill_arena_install() else None
+
+    def add_user(self, user: int) -> None:
+        self._users.add(user)
+        self._set_bound()
+
+    def remove_user(self, user: int) -> None:
+        self._users.discard(user)
+        self._set_bound()
+
+    def _set_bound(self) -> None:
+        if self.library is not None:
+            self.library.torchspill_arena_keep(
+                _MOST_IDLE_IN_TRAINING if self._users else _LEAST_HOLES_ALLOWED
+            )
 
 
 _arena = _Arena()
@@ -64,6 +82,7 @@ class Allocator:
         self._heap_end = 0
         self.peak_unmanaged = 0
         self.trims = 0
+        self._leave_arena = weakref.finalize(self, _arena.remove_user, id(self))
         if self._tune:
             self._libc.sbrk.argtypes, self._libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_void_p
             self._heap_start = _heap_start()
@@ -81,6 +100,7 @@ class Allocator:
         anonymous, file_backed = _libc.resident_bytes()
         # What an op took and gave back since the last check was in use too.
         passing = 0 if _arena.library is None else _arena.library.torchspill_arena_fall()
+        passing = min(passing, _MOST_HOLES_ALLOWED)
         self._holes_allowed = min(max(self._holes_allowed, 2 * passing), _MOST_HOLES_ALLOWED)
         if self._tune and anonymous - managed_bytes > self._needed + self._holes_allowed:
             self.trim()
@@ -100,6 +120,12 @@ class Allocator:
     def begin_pass(self, managed_bytes: int) -> None:
         if self._tune and managed_bytes >= _MANAGED_BYTES_FOR_THE_ARENA:
             _arena.install()
+        if self._tune:
+            _arena.add_user(id(self))
+
+    def close(self) -> None:
+        self._leave_arena()
+        self.trim()
 
     def restart(self) -> None:
         """After much has been adopted, earlier readings say nothing about what is still unmanaged."""

@@ -9,6 +9,7 @@ import ctypes
 import inspect
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -19,6 +20,7 @@ from torchspill import _torch_private as private
 _SIGNALS = tuple(
     int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "USR1", "USR2", "HUP", "ALRM")
 )
+_SECONDS_UNTIL_HUNG = 1.0
 _SignalAction = ctypes.c_uint64 * 32  # Room for any platform's struct sigaction.
 
 
@@ -26,6 +28,7 @@ class _HeldSignals:
     """Stands in for the program's Python handlers while the main thread holds a lock."""
 
     def __init__(self) -> None:
+        self.patient_until = 0.0
         self._depth = 0
         self._handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
         # Not their frames, whose tensors would keep blocks pinned.
@@ -33,9 +36,12 @@ class _HeldSignals:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C is not held, so that a hung disk cannot make the program deaf.
-        insists = number == signal.SIGINT and number in self._pending
+        insists = (
+            number == signal.SIGINT and number in self._pending and time.monotonic() > self.patient_until
+        )
         if self._depth and not insists:
-            self._pending.append(number)
+            if number != signal.SIGINT or number not in self._pending:
+                self._pending.append(number)
         else:
             self._pending = [held for held in self._pending if held != number]
             self._handlers[number](number, frame)
@@ -83,6 +89,11 @@ def deliver_signals() -> None:
     """For long work under the lock, at a point where everything is in order."""
     if _on_main_thread():
         _held.deliver()
+
+
+def note_progress() -> None:
+    """A deferred update that was cut short between its kernel and its record would be applied twice."""
+    _held.patient_until = time.monotonic() + _SECONDS_UNTIL_HUNG
 
 
 class Exclusion:

@@ -88,9 +88,8 @@ def watch(module: nn.Module, listener: Listener) -> None:
         _by_module[key] = (weakref.ref(module, forget), listener, listener.owner())
 
 
-def watched_by(listener: Listener) -> list[nn.Module]:
-    modules = (entry[0]() for entry in _by_module.copy().values() if entry[1] is listener)
-    return [module for module in modules if module is not None]
+def is_watched(listener: Listener, module: nn.Module) -> bool:
+    return _listener_of(module) is listener
 
 
 def adopt_now(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:

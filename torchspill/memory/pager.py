@@ -23,7 +23,7 @@ from torchspill._libc import PAGE
 from torchspill._sizes import MIB
 from torchspill.errors import TorchspillError
 from torchspill.memory.allocator import Allocator
-from torchspill.memory.exclusion import Exclusion
+from torchspill.memory.exclusion import Exclusion, note_progress
 from torchspill.memory.forecast import Forecast
 from torchspill.memory.mover import Mover
 from torchspill.memory.pins import Pins
@@ -160,6 +160,9 @@ class Pager:
 
     def is_spilling(self) -> bool:
         return self.forecast.passes > 0 and self.ledger.total(self.mover.disk.name) > 0
+
+    def note_progress(self) -> None:
+        note_progress()
 
     def note_write(self, storage: PagedStorage) -> None:
         self.forecast.note_write(storage.label)
@@ -410,7 +413,7 @@ class Pager:
         self.forecast.clear()
         self.norms = Norms()
         self.mover.close()
-        self.allocator.trim()
+        self.allocator.close()
 
 
 def copy_bytes(target: int, source: int, nbytes: int) -> None:

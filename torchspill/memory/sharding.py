@@ -6,8 +6,8 @@ they are never paged.
 
 import functools
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -17,42 +17,44 @@ from torchspill.memory.stateful.parameter import page_gradient_as
 from torchspill.memory.stateful.storage import Kind, Label, storage_of
 
 
+class Shard(NamedTuple):
+    name: str
+    parameter: Tensor
+    # The flat alias of its local part that FSDP2 gathers from.
+    flat: Tensor
+
+
 class Sharding:
-    """The sharded parameters that one manager has seen."""
+    """The sharded parameters of one manager's modules."""
 
     def __init__(self) -> None:
-        self._records: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Of the modules that fully_shard was called on, by id.
-        self._groups: dict[int, list[weakref.ref[Any]]] = {}
+        self._groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
-    def find(self, modules: Iterable[nn.Module]) -> list[tuple[Tensor, Tensor]]:
-        """Each sharded parameter, with the flat alias of its shard that FSDP2 gathers from."""
-        found, self._groups = [], {}
-        for module in modules:
-            for group in private.fsdp_groups(module):
-                self._groups.setdefault(id(module), []).append(weakref.ref(group))
-                for record in private.fsdp_records(group):
-                    if record not in self._records:
-                        self._records.add(record)
-                        private.keep_fsdp_shard_if(record, _share_paged_storage)
-                    found.append(private.fsdp_shard(record))
-        return found
+    def find(self, is_managed: Callable[[nn.Module], bool]) -> list[Shard]:
+        """Among all that are sharded, since the call to ``fully_shard`` may have been on a wrapper."""
+        shards = []
+        for record, group in private.fsdp_records():
+            module, name = private.fsdp_owner(record)
+            if is_managed(module):
+                if record not in self._groups:
+                    self._groups[record] = weakref.ref(group)
+                    private.keep_fsdp_shard_if(record, _share_paged_storage)
+                shards.append(Shard(name, *private.fsdp_shard(record)))
+        return shards
 
     def is_gathered(self, parameter: Tensor) -> bool:
         # A sharded one is told apart at once, so that each step does not search for each of them.
         if isinstance(private.local_part(parameter), PagedTensor):
             return False
-        return any(parameter is private.fsdp_gathered(record) for record in self._records)
+        return any(parameter is private.fsdp_gathered(record) for record in self._groups)
 
-    def after_forward(self, module: nn.Module) -> None:
+    def after_forward(self) -> None:
         """FSDP2 makes a gathered parameter at its first forward pass, and keeps the object."""
-        for reference in self._groups.get(id(module), ()):
-            group = reference()
-            for record in () if group is None else private.fsdp_records(group):
-                gathered = private.fsdp_gathered(record)
-                if gathered is not None and gathered.requires_grad and not _is_hooked(gathered):
-                    hook = functools.partial(_page_whole_gradient, reference, weakref.ref(record))
-                    gathered.register_post_accumulate_grad_hook(hook)
+        for record, group in self._groups.items():
+            gathered = private.fsdp_gathered(record)
+            if gathered is not None and gathered.requires_grad and not _is_hooked(gathered):
+                hook = functools.partial(_page_whole_gradient, group, weakref.ref(record))
+                gathered.register_post_accumulate_grad_hook(hook)
 
 
 def _is_hooked(gathered: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Follows the user's loop: finds where each pass begins, and adopts what has appeared since the last."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -46,10 +47,7 @@ class Tracker:
         """Like ``adopt``, with the shards and aliases that no module lists."""
         for module in model.modules():
             hooks.watch(module, self)
-        shards = []
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            # Among all modules, as ``model`` may be inside the one that was sharded.
-            shards = self.adopter.sharding.find(hooks.watched_by(self))
+        shards = self.adopter.sharding.find(functools.partial(hooks.is_watched, self))
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
         self.adopter.adopt_shards(shards)
         self.adopter.adopt_aliases()
@@ -87,13 +85,13 @@ class Tracker:
 
     @private.never_compiled
     def after_forward(self, module: nn.Module) -> None:
-        self.adopter.sharding.after_forward(module)
         calls = self._calls
         if calls.saving == id(module):
             calls.saving = None
             self.stop_saving()
         if calls.outermost == id(module):
             calls.outermost, self._pager.in_forward = None, False
+            self.adopter.sharding.after_forward()
 
     def stop_saving(self) -> None:
         if self._activations is not None:

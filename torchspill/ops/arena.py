@@ -17,6 +17,7 @@ class ArenaBuilder(OpBuilder):
     def _open(self, path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
         library.torchspill_arena_install.restype = ctypes.c_bool
-        library.torchspill_arena_trim.restype = None
+        library.torchspill_arena_trim.restype = library.torchspill_arena_keep.restype = None
+        library.torchspill_arena_keep.argtypes = [ctypes.c_size_t]
         library.torchspill_arena_fall.restype = ctypes.c_size_t
         return library

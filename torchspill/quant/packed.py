@@ -256,12 +256,23 @@ def _refuse_address(*_: Any, **__: Any) -> Any:
     )
 
 
+def _warn_of_sharding(*_: Any, **__: Any) -> Any:
+    if private.called_by_fsdp():
+        warnings.warn(
+            "fully_shard is expanding a quantized weight into floats. To keep such weights quantized, and "
+            "whole on each rank, pass them as ignored_params, or use DistributedDataParallel.",
+            stacklevel=1,
+        )
+    return NotImplemented
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
     torch.addmm: _addmm,
+    torch.chunk: _warn_of_sharding,
     Tensor.copy_: _copy,
     Tensor.data_ptr: _refuse_address,
     Tensor.untyped_storage: _refuse_address,

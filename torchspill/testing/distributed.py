@@ -3,6 +3,8 @@
 import functools
 import inspect
 import pickle
+import unittest
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,9 +42,13 @@ def _on_ranks(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         if ranks.in_a_rank:
             return method(self, *args, **kwargs)
         cls = type(self)
+        if inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
+            raise TypeError(f"{name} would not run when called. Write it with no async def and no yield.")
         if "<locals>" in cls.__qualname__:
             raise TypeError(f"The ranks cannot import {cls.__qualname__}. Define it outside any function.")
-        arguments = pickle.dumps((_pickled(vars(self)), args, _pickled(kwargs)))
+        machinery = vars(unittest.TestCase()) if isinstance(self, unittest.TestCase) else {}
+        attributes = {key: value for key, value in vars(self).items() if key not in (*machinery, name)}
+        arguments = pickle.dumps((_pickled(attributes), args, _pickled(kwargs), warnings.filters))
         for size in _sizes(self.world_size):
             job = Job(cls.__module__, inspect.getfile(cls), cls.__qualname__, name, arguments, size)
             _conclude(ranks.run(job, self.timeout), size)

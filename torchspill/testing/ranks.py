@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 import unittest
+import warnings
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -153,7 +154,9 @@ def _load(job: Job) -> Any:
         module = sys.modules[job.module] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     instance = cast(Any, functools.reduce(getattr, job.class_name.split("."), module))()
-    attributes, args, kwargs = pickle.loads(job.arguments)
+    attributes, args, kwargs, filters = pickle.loads(job.arguments)
+    warnings.resetwarnings()
+    warnings.filters[:] = filters  # type: ignore[index]
     vars(instance).update({name: pickle.loads(value) for name, value in attributes.items()})
     kwargs = {name: pickle.loads(value) for name, value in kwargs.items()}
     return functools.partial(getattr(instance, job.method), *args, **kwargs)

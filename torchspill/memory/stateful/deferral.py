@@ -56,6 +56,7 @@ class DeferredOp:
             self._ranges.clear()
         with self._circumstances.restored():
             while self._ranges:
+                self.operands[0].storage.pager.note_progress()
                 values = kernels.run_slice(self.call, self.operands, *self._ranges[0])
                 if self.result is not None:
                     target = kernels.Paged(self.result.storage, self.result.layout)
@@ -101,9 +102,11 @@ class Deferrals:
         """Whether the op was deferred, and if so what it returns. All operands are paged or scalars."""
         if not (_is_worth_deferring(call, operands) and _can_be_deferred(call, operands)):
             return False, None
-        stand_ins = {id(o.wrapper): torch.ones(2, dtype=o.layout.dtype, device=private.CPU) for o in operands}
-        later = call.with_tensors(lambda t: stand_ins[id(t)] if id(t) in stand_ins else t.clone())
         try:
+            stand_ins = {
+                id(o.wrapper): torch.ones(2, dtype=o.layout.dtype, device=private.CPU) for o in operands
+            }
+            later = call.with_tensors(lambda t: stand_ins[id(t)] if id(t) in stand_ins else t.clone())
             sample = later.run()
         except Exception:
             return False, None  # So that bad arguments raise at the call, in the kernel's own words.
@@ -114,7 +117,8 @@ class Deferrals:
 
         layout = operands[0].layout._replace(dtype=_only_tensor(sample).dtype, offset=0)
         _, nbytes = layout.byte_range()
-        if nbytes < SMALLEST_PAGED_BYTES:
+        # A small result would keep its larger sources alive.
+        if nbytes < max(SMALLEST_PAGED_BYTES, *(operand.storage.nbytes // 2 for operand in operands)):
             return False, None
         source = operands[0].storage
         # It outlives its pass, so its order of birth there would not name it.
@@ -151,6 +155,13 @@ class Deferrals:
         if self._waiting:
             self._run(_last_ops(storages), before_each)
 
+    def run_overdue(self) -> None:
+        """Runs what a forward pass had no use for, so that the old gradients go before the new ones come."""
+        oldest = next(iter(self._waiting.values()), None) if self._waiting else None
+        if oldest is not None and oldest.round != self._round:
+            del oldest
+            self._run([op for op in self._waiting.values() if op.round != self._round])
+
     def _run(self, ops: list[DeferredOp], before_each: Callable[[DeferredOp], None] | None = None) -> None:
         due: dict[int, DeferredOp] = {}
         while ops:
@@ -179,8 +190,7 @@ class Deferrals:
 
 
 def _last_ops(storages: Iterable[PagedStorage]) -> list[DeferredOp]:
-    backlogs = (storage.backlog() for storage in storages)
-    return [b.last for b in backlogs if b is not None and b.last is not None and not b.last.done]
+    return [op for storage in storages if (op := storage.last_deferred()) is not None]
 
 
 def _only_tensor(result: Any) -> Tensor:
@@ -196,7 +206,7 @@ def _is_worth_deferring(call: Call, operands: Sequence[Operand]) -> bool:
         return False
     waiting = False
     for _, storage, _, _ in operands:
-        if _last_ops([storage]):
+        if storage.last_deferred() is not None:
             waiting = True
         elif storage.label.kind is Kind.TEMPORARY and storage.backing.blocks_in_memory:
             return False  # It would have to go to the disk and come back.

@@ -74,7 +74,7 @@ class Norms:
             return None
         habit = self._habits.setdefault(storage.label.role, _Habit())
         habit.writes += 1
-        if habit.writes != habit.due or not storage.pager.is_spilling():
+        if habit.writes != habit.due or not storage.pager.is_spilling() or storage.last_deferred():
             return None
         answers = []
         for question, circumstances in habit.asked:

@@ -95,6 +95,7 @@ def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
         cut_out = gradient is not parameter.grad and layout.is_dense()
         with pager.exclusive():
             pager.prepare()
+            pager.deferrals.run_overdue()
             if cut_out:
                 storage = pager.create(gradient.nbytes, label, gradient.data_ptr() % ALIGNMENT)
                 with torch.no_grad():

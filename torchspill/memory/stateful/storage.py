@@ -189,6 +189,11 @@ class PagedStorage:
     def backlog(self) -> Backlog | None:
         return None if self._backlog is None else self._backlog()
 
+    def last_deferred(self) -> "DeferredOp | None":
+        """The last of the ops that are waiting on it."""
+        backlog = self.backlog()
+        return None if backlog is None or backlog.last is None or backlog.last.done else backlog.last
+
     def real_storage(self, address: int, nbytes: int, owner: object) -> UntypedStorage:
         """A torch storage that leads back to this one."""
         storage = private.storage_at(address, nbytes, owner)
@@ -288,6 +293,9 @@ class Pager(Protocol):
 
     def has_room_for(self, nbytes: int) -> bool:
         """Whether a storage of this size could be pinned, with room left for ops to run beside it."""
+
+    def note_progress(self) -> None:
+        """What follows must not be cut short by a second Ctrl-C, unless it hangs."""
 
     def note_write(self, storage: PagedStorage) -> None:
         """The program has changed the storage, whether or not the op has run."""

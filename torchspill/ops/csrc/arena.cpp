@@ -24,8 +24,6 @@ constexpr size_t kGrain = 64 * 1024;  // A whole number of pages, whatever their
 constexpr size_t kSmallest = 256 * 1024;
 constexpr size_t kLargest = 1024 * kMiB;
 constexpr size_t kAddressSpace = 64 * 1024 * kMiB;
-// The manager trims sooner. This bound holds when no manager is running.
-constexpr size_t kMostIdle = 512 * kMiB;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -67,7 +65,7 @@ class Arena {
     }
     add_hole(start, stop - start);
     idle_after_trim_ = std::min(idle_after_trim_, idle_bytes());
-    if (idle_bytes() > idle_after_trim_ + kMostIdle) trim();
+    if (idle_bytes() > idle_after_trim_ + most_idle) trim();
   }
 
   // Gives the holes' pages back to the system.
@@ -86,6 +84,7 @@ class Arena {
   size_t fall() { return std::exchange(peak_bytes_, taken_bytes_) - taken_bytes_; }
 
   std::mutex lock;
+  size_t most_idle = 0;
 
  private:
   size_t idle_bytes() const { return touched_pages_ * kHugePage - taken_bytes_; }
@@ -173,4 +172,10 @@ extern "C" __attribute__((visibility("default"))) void torchspill_arena_trim() {
 extern "C" __attribute__((visibility("default"))) size_t torchspill_arena_fall() {
   const std::lock_guard guard(arena->lock);
   return arena->fall();
+}
+
+// How much freed memory it may keep before it trims by itself.
+extern "C" __attribute__((visibility("default"))) void torchspill_arena_keep(size_t nbytes) {
+  const std::lock_guard guard(arena->lock);
+  arena->most_idle = nbytes;
 }
