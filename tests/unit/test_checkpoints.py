@@ -28,7 +28,7 @@ from torchspill.checkpoint import save
 from torchspill.checkpoint.boxes import Box
 from torchspill.cli import main
 
-from support import assert_paged_within_budget, assert_same_bits, is_paged, python, result_of
+from support import ROOT, assert_paged_within_budget, assert_same_bits, is_paged, python, result_of
 from support.models import MLP, MODELS
 from support.sharded import Tied
 from support.training import OPTIMIZERS, train
@@ -371,3 +371,14 @@ def test_boxes_cover_each_element_once(dimensions, most):
         assert part.overlap(box).volume == part.volume
         counts[part.within(box)] += 1
     assert (counts == 1).sum() == math.prod(box.sizes)
+
+
+def test_a_checkpoint_of_version_1_still_loads():
+    """Two FSDP2 ranks wrote it, after one step of SGD at a rate of 0.5 on gradients of 1."""
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), torchspill.nn.Linear(32, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.1)
+    assert load_checkpoint(ROOT / "tests" / "stored" / "checkpoint-1", model, optimizer) == {"rank": 0}
+    assert model[0].weight.tolist() == [[-0.5, 0.5], [1.5, 2.5], [3.5, 4.5]]
+    assert model[1].weight.ggml_dtype == "Q4_0" and model[1].weight.tolist() == [[1] * 32]
+    assert optimizer.state[model[0].weight]["momentum_buffer"].tolist() == [[1, 1]] * 3
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.5, 0.9)

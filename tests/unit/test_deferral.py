@@ -152,11 +152,14 @@ def test_whatever_reads_a_tensor_sees_it_updated(reader, optimizer):
 
 def test_resident_and_close_see_it_updated():
     plain, (model, optimizer), manager = stepped()
+    with torch.no_grad():
+        stale_view = model[4].weight[0]
+        model[4].weight.mul_(1)
     with manager.resident(model[0].bias):
         assert model[0].bias.detach().numpy().tobytes() == plain[0][0].bias.detach().numpy().tobytes()
         assert waiting(manager)
     manager.close()
-    assert type(model[2].weight) is nn.Parameter
+    assert type(model[2].weight) is nn.Parameter and stale_view.shape == (96,)
     assert_same_bits(saved_by_torch(model, optimizer), saved_by_torch(*plain))
 
 
@@ -398,4 +401,5 @@ def test_two_interrupts_do_not_repeat_a_slice(monkeypatch):
         patch.setattr(kernels, "run_slice", interrupted)
         paged[0].loss()
     signal.signal(signal.SIGINT, previous)
+    paged[0].loss()
     assert_same_bits(saved_by_torch(*paged), saved_by_torch(*plain))

@@ -34,6 +34,9 @@ class Activations:
         self._pager = weakref.ref(pager)
 
     def start(self) -> None:
+        current = private.current_pack_hook()
+        if isinstance(current, Activations) and ((pager := current._pager()) is None or pager.closed):
+            private.pop_saved_tensor_hooks()
         if torch.is_grad_enabled() and private.can_push_saved_tensor_hooks():
             private.push_saved_tensor_hooks(self, _unpack)
 

@@ -275,10 +275,17 @@ def _live_tensors(cls: type[Tensor]) -> Iterator[Tensor]:
     return (item for item in gc.get_objects() if issubclass(type(item), cls))
 
 
+def _is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # A view that was made without grad, of a parameter that has since been updated.
+        return False
+
+
 def give_back(storages: Iterable[PagedStorage]) -> None:
     """Makes every wrapper of these storages an ordinary tensor. Results inside a live graph stay wrappers."""
     wanted = set(storages)
-    found = [(tensor, tensor.grad) for tensor in _live_tensors(PagedTensor) if tensor.is_leaf]
+    found = [(tensor, tensor.grad) for tensor in _live_tensors(PagedTensor) if _is_leaf(tensor)]
     for tensor, _ in found:
         assert isinstance(tensor, PagedTensor)
         storage = getattr(private.own_storage(tensor), "paged", None)

@@ -28,18 +28,18 @@ __all__ = [
     "weight_quantize",
 ]
 
-_BUILDERS: tuple[type[OpBuilder], ...] = (
+_OP_BUILDERS: tuple[type[OpBuilder], ...] = (
     UtilsBuilder,
-    ArenaBuilder,
     RMSNormBuilder,
     QuantizedLinearBuilder,
     GGMLBuilder,
 )
+_BUILDERS = (ArenaBuilder, *_OP_BUILDERS)
 _get_arch_info = get_arch_info  # PaddlePaddle's spelling.
 
 
 def __getattr__(name: str) -> dict[str, bool]:
     """``__compatible_ops__`` is worked out when it is asked for, so that importing looks for no compiler."""
     if name == "__compatible_ops__":
-        return {builder.NAME: builder().is_compatible() for builder in _BUILDERS}
+        return {builder.NAME: builder().is_compatible() for builder in _OP_BUILDERS}
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
