@@ -163,10 +163,13 @@ def sweep(args, targets):
             seconds = plain.seconds, paged.seconds, disk.seconds(paged), disk.floor(paged, plain)
             yield Point(x, *seconds, paged.mean("bytes_written") / 1e9)
 
-    sides = {mib: side.but(f"{mib} MiB", budget=f"{mib}MiB") for mib in (128, 512, 2048, 4096)}
-    *by_budget, _ = points(
-        sides | {None: side.but("512 MiB, by the queue", budget="512MiB", eviction="queue")}
-    )
+    def budgets(*sizes):
+        return {mib: side.but(f"{mib} MiB", budget=f"{mib}MiB") for mib in sizes}
+
+    # In two groups, as memory does not hold them all.
+    queue = side.but("512 MiB, by the queue", budget="512MiB", eviction="queue")
+    *by_budget, _ = points(budgets(128, 512, 2048) | {None: queue})
+    by_budget += points(budgets(4096))
     by_tokens = [by_budget[1]._replace(x=side.batch * side.length)]
     for batch, length in ((1, 128), (1, 512), (4, 512)):
         shaped = side.but(f"{batch * length} tokens", budget="512MiB", batch=batch, length=length)
