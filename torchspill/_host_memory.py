@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import psutil
 import torch.distributed as dist
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -28,7 +27,16 @@ def available_host_bytes() -> int:
         memberships = Path("/proc/self/cgroup").read_text()
     except OSError:
         memberships = ""
-    return min([psutil.virtual_memory().available, *cgroup_headrooms(memberships, _CGROUP_ROOT)])
+    return min([_machine_bytes("MemAvailable"), *cgroup_headrooms(memberships, _CGROUP_ROOT)])
+
+
+def total_host_bytes() -> int:
+    return _machine_bytes("MemTotal")
+
+
+def _machine_bytes(name: str) -> int:
+    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(sizes[f"{name}:"]) * 1024
 
 
 def cgroup_headrooms(memberships: str, root: Path) -> list[int]:

@@ -57,7 +57,7 @@ def buffer_at(address: int, nbytes: int) -> memoryview:
 
 
 def resident_bytes() -> tuple[int, int]:
-    """This process's RSS as (anonymous, file-backed). Cheap enough to call between ops; psutil is not."""
+    """This process's RSS as (anonymous, file-backed). Cheap enough to call between ops."""
     fd = os.open("/proc/self/statm", os.O_RDONLY)
     try:
         _, resident, file_backed, _ = os.read(fd, 256).split(maxsplit=3)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -50,9 +52,9 @@ def as_class(cls: type, tensor: Tensor, requires_grad: bool = False) -> Any:
     return Tensor._make_subclass(cls, tensor, requires_grad)  # type: ignore[arg-type]
 
 
-def storage_at(address: int, nbytes: int, owner: object = None) -> UntypedStorage:
+def storage_at(address: int, nbytes: int, owner: object = None, device: torch.device = CPU) -> UntypedStorage:
     """A storage over memory that it does not own. It keeps ``owner`` alive, and so do its tensors."""
-    storage = _C._construct_storage_from_data_pointer(address, CPU, nbytes)
+    storage = _C._construct_storage_from_data_pointer(address, device, nbytes)
     storage.owner = owner
     return storage  # type: ignore[no-any-return]
 
@@ -82,9 +84,9 @@ def borrows_its_memory(storage: UntypedStorage) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor is only a layout over CPU memory: not sparse, nested, lazy, or a wrapper."""
+    """Whether the tensor is only a layout over memory: not sparse, nested, lazy, meta, or a wrapper."""
     return (
-        tensor.is_cpu
+        not tensor.is_meta
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor._python_dispatch)  # type: ignore[attr-defined]
         and not (_C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor())
@@ -99,6 +101,17 @@ def is_marked_parameter(tensor: Tensor) -> bool:
 def called_by_parameter_constructor() -> bool:
     """Of the calling function. ``Parameter(t)`` insists that ``t.detach()`` has the class of ``t``."""
     return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
+
+
+def called_to_flatten_an_rnn() -> bool:
+    """Of the calling function, through its decorators and a comprehension."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 8)
+    return any(frame.f_code is torch.nn.RNNBase.flatten_parameters.__code__ for frame, _ in frames)
+
+
+def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What ``module.to()`` does, for a conversion that leaves some tensors alone."""
+    module._apply(convert)
 
 
 def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
@@ -170,6 +183,8 @@ def remove_post_accumulate_hook(tensor: Tensor, hook: Callable[..., None]) -> No
 
 _LAZY_KEYS = _C.DispatchKeySet(_Key.Conjugate) | _C.DispatchKeySet(_Key.Negative)
 _LAZY_KEYS |= _C.DispatchKeySet(_Key.ZeroTensor)
+_AUTOCAST_KEYS = _C.DispatchKeySet(_Key.AutocastCPU) | _C.DispatchKeySet(_Key.AutocastCUDA)
+_AUTOCAST_KEYS |= _C.DispatchKeySet(_Key.AutocastPrivateUse1)
 
 
 def as_in_a_kernel() -> contextlib.AbstractContextManager[None]:
@@ -191,8 +206,11 @@ def with_dispatch_keys(keys: tuple[Any, Any]) -> contextlib.AbstractContextManag
 def with_callers_autocast() -> Iterator[None]:
     """Restores the autocast state that ``__torch_dispatch__`` switched off."""
     with _C._RestorePythonTLSSnapshot():
-        enabled = torch.is_autocast_enabled("cpu")
-    with _C._SetExcludeDispatchKeyGuard(_Key.AutocastCPU, not enabled):
+        enabled = _AUTOCAST_KEYS - _C._dispatch_tls_local_exclude_set()
+    with _C._ForceDispatchKeyGuard(
+        _C._dispatch_tls_local_include_set(),
+        (_C._dispatch_tls_local_exclude_set() | _AUTOCAST_KEYS) - enabled,
+    ):
         yield
 
 
@@ -206,12 +224,13 @@ def as_the_caller() -> Iterator[None]:
 
 
 _PLAIN_KEYS = _C.DispatchKeySet(_Key.CPU) | _C.DispatchKeySet(_Key.AutocastCPU)
+_PLAIN_KEYS |= _C.DispatchKeySet(_Key.CUDA) | _C.DispatchKeySet(_Key.AutocastCUDA)
 _PLAIN_KEYS |= _C.DispatchKeySet(_Key.ADInplaceOrView) | _C.DispatchKeySet(_Key.AutogradCPU)
 _SPECIAL_BITS = ~(_PLAIN_KEYS | _C.DispatchKeySet(_Key.BackendSelect)).raw_repr()
 
 
 def only_autograd_is_watching(operands: tuple[object, ...]) -> bool:
-    """Whether they are plain CPU tensors, with no mode, tracer, transform or profiler to see an op."""
+    """Whether they are plain tensors, with no mode, tracer, transform or profiler to see an op."""
     bits = _C._dispatch_tls_local_include_set().raw_repr()
     for operand in operands:
         if not isinstance(operand, Tensor):
@@ -240,6 +259,11 @@ def _has_kernel(op: Op, key: str) -> bool:
     return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
+@functools.cache
+def has_kernel_on(op: Op, device: torch.device) -> bool:
+    return _has_kernel(op, _C._dispatch_key_for_device(device.type))
+
+
 def is_composite(op: Op) -> bool:
     """Whether the op is only ever run as a sequence of other ops."""
     return _has_kernel(op, "CompositeImplicitAutograd") and not (
@@ -250,9 +274,16 @@ def is_composite(op: Op) -> bool:
 def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs the C++ sequence. ``op.decompose`` prefers a Python one, whose bits may differ."""
     # Its views keep requires_grad, by which matmul chooses how to multiply, and autocast sees its parts.
-    autocast = contextlib.nullcontext() if _has_kernel(op, "AutocastCPU") else with_callers_autocast()
+    on_gpu = any(isinstance(argument, Tensor) and argument.is_cuda for argument in args)
+    was_cast = _has_kernel(op, "AutocastCUDA" if on_gpu else "AutocastCPU")
+    autocast = contextlib.nullcontext() if was_cast else with_callers_autocast()
     with as_in_a_kernel(), autocast, _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
         return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_foreach_slowly(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the loop of ordinary ops that CUDA's kernels fall back to."""
+    return op._op_dk(_Key.CompositeExplicitAutograd, *args, **kwargs)
 
 
 def bumps_versions_itself(op: Op) -> bool:
@@ -269,6 +300,9 @@ def unbox_work(result: object) -> Any:
         if isinstance(item, torch.ScriptObject):
             return torch.distributed.Work.unbox(item)
     return None
+
+
+int8_product: Callable[[Tensor, Tensor], Tensor] = torch._int_mm
 
 
 def cpu_has_vnni() -> bool:

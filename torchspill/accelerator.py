@@ -2,11 +2,11 @@
 
 import resource
 
-import psutil
 import torch
 from torch import Tensor
 
-from torchspill._host_memory import available_host_bytes
+from torchspill import _gpu, _libc
+from torchspill._host_memory import available_host_bytes, total_host_bytes
 
 
 class Accelerator:
@@ -34,7 +34,7 @@ class Accelerator:
         return tensor if self._is_cpu else tensor.pin_memory()
 
     def total_memory(self, index: int | None = None) -> int:
-        return psutil.virtual_memory().total if self._is_cpu else torch.accelerator.get_memory_info(index)[1]
+        return total_host_bytes() if self._is_cpu else torch.accelerator.get_memory_info(index)[1]
 
     def available_memory(self, index: int | None = None) -> int:
         """On the CPU, what the machine or the container has free."""
@@ -43,7 +43,7 @@ class Accelerator:
     def memory_allocated(self, index: int | None = None) -> int:
         """On the CPU, this process's RSS."""
         return (
-            psutil.Process().memory_info().rss if self._is_cpu else torch.accelerator.memory_allocated(index)
+            sum(_libc.resident_bytes()) if self._is_cpu else torch.accelerator.memory_allocated(index)
         )
 
     def max_memory_allocated(self, index: int | None = None) -> int:
@@ -58,7 +58,4 @@ def get_accelerator() -> Accelerator:
 
 def get_arch_info() -> int:
     """The current CUDA device's compute capability, as 10 x major + minor. 0 without CUDA."""
-    if not torch.cuda.is_available():
-        return 0
-    major, minor = torch.cuda.get_device_capability()
-    return 10 * major + minor
+    return _gpu.architecture() if _gpu.is_available() else 0

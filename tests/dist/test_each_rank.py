@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import torchspill
-from torchspill.memory import manager
+from torchspill.memory import options
 from torchspill.ops import UtilsBuilder
 from torchspill.testing import DistributedTest
 
@@ -33,7 +33,7 @@ class TestEachRank(DistributedTest):
             assert victims_of_a_forward_and_backward(container_class, "cpu", "disk") == expected
 
     def test_auto_divides_the_host(self):
-        manager.available_host_bytes = lambda: 1 << 40
+        options.available_host_bytes = lambda: 1 << 40
 
         def share():
             return torchspill.Manager().stats().budget_bytes["cpu"] / (0.9 * 2**40)

@@ -32,6 +32,8 @@ def evict_all(manager):
     pager = manager._pager
     with pager.exclusive():
         pager.page_all_unshared()
+        for frame in [frame for frame in pager.gpu.residents if not frame.pins] if pager.gpu else ():
+            pager.gpu.evict(frame)
         blocks = [b for storage in pager.storages for b in storage.blocks if b.tier == "cpu" and not b.pins]
         for block in blocks:
             pager.mover.evict(block)
@@ -42,7 +44,7 @@ def evict_all(manager):
 def ordinary(tensor):
     if tensor.is_sparse:
         return tensor.detach().to_dense()
-    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
 def assert_same_bits(actual, expected, where=""):
@@ -66,6 +68,9 @@ def assert_paged_within_budget(manager):
     stats = manager.stats()
     assert stats.bytes_written > 0 and stats.bytes_read > 0
     assert stats.peak_bytes["cpu"] <= stats.budget_bytes["cpu"]
+    if "cuda" in stats.peak_bytes:
+        assert stats.bytes_uploaded > 0 and stats.bytes_downloaded > 0
+        assert stats.peak_bytes["cuda"] <= stats.budget_bytes["cuda"]
     assert stats.pinned_bytes == 0
 
 

@@ -19,13 +19,13 @@ class Guards:
     def __init__(self):
         self.buffers = []
 
-    def new_output(self, shape, dtype):
+    def new_output(self, shape, dtype, device="cpu"):
         nbytes = math.prod(shape) * dtype.itemsize
-        buffer = torch.full((nbytes + 2 * _GUARD_BYTES,), _GUARD, dtype=torch.uint8)
+        buffer = torch.full((nbytes + 2 * _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=device)
         buffer[_GUARD_BYTES:-_GUARD_BYTES] = 0xFF
         self.buffers.append(buffer)
         storage = buffer.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + nbytes]
-        return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
 
     def check(self):
         for buffer in self.buffers:
@@ -95,3 +95,12 @@ def random_codes(channels, columns, bits, group_size=-1):
     codes = torch.randint(-(1 << bits - 1), 1 << bits - 1, (channels, columns), dtype=torch.int8)
     shape = (channels,) if group_size == -1 else (-(-columns // group_size), channels)
     return codes, torch.randn(shape) / (1 << bits)
+
+
+def llm_int8_input(x, threshold):
+    """The input that LLM.int8 in effect multiplies by the dequantized weight."""
+    rows = x.detach().float().numpy().reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
+    above = np.abs(rows) > np.float32(threshold)
+    ranges = np.where(above, 0, np.abs(rows)).max(1, keepdims=True, initial=0)
+    codes = half_away(np.divide(127 * rows, ranges, out=np.zeros_like(rows), where=ranges > 0))
+    return torch.from_numpy(np.where(above.any(0), rows, codes * ranges / 127).reshape(x.shape))

@@ -13,8 +13,8 @@ class MLP(nn.Sequential):
         self.width = width
 
     def loss(self, rows=32):
-        dtype = next(self.parameters()).dtype
-        return self(torch.randn(rows, self.width).to(dtype)).square().mean()
+        weight = next(self.parameters())
+        return self(torch.randn(rows, self.width).to(weight.device, weight.dtype)).square().mean()
 
 
 class Language(nn.Module):
@@ -41,7 +41,7 @@ class Language(nn.Module):
         return self.net(input_ids=tokens, labels=tokens).loss
 
     def loss(self, length=24):
-        return self(torch.randint(3, VOCABULARY, (2, length)))
+        return self(torch.randint(3, VOCABULARY, (2, length)).to(self.net.device))
 
 
 class ResNet(nn.Module):
@@ -53,8 +53,8 @@ class ResNet(nn.Module):
         self.net = hf.ResNetForImageClassification(config)
 
     def loss(self):
-        images = torch.randn(4, 3, 32, 32).to(self.net.dtype)
-        return F.cross_entropy(self.net(images).logits, torch.randint(2, (4,)))
+        images = torch.randn(4, 3, 32, 32).to(self.net.device, self.net.dtype)
+        return F.cross_entropy(self.net(images).logits, torch.randint(2, (4,)).to(images.device))
 
 
 class Sequence(nn.Module):
@@ -69,7 +69,7 @@ class Sequence(nn.Module):
         return self.head(hidden[0] if isinstance(hidden, tuple) else hidden)
 
     def loss(self):
-        tokens = torch.randint(VOCABULARY, (2, 24))
+        tokens = torch.randint(VOCABULARY, (2, 24)).to(next(self.parameters()).device)
         return F.cross_entropy(self(tokens).flatten(0, 1), tokens.flatten())
 
 

@@ -32,7 +32,7 @@ def train(model, optimizers="adamw", steps=3, backward_calls=1, autocast=False, 
     history = []
     for _ in range(steps):
         for _ in range(backward_calls):
-            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            with torch.autocast(next(model.parameters()).device.type, torch.bfloat16, enabled=autocast):
                 loss = model.loss() / backward_calls
             loss.backward()
             history.append(loss.detach())

@@ -112,7 +112,7 @@ def test_names_stay_text_in_errors():
 
 
 def test_auto_gives_way_to_unmanaged_memory(monkeypatch):
-    monkeypatch.setattr("torchspill.memory.manager.available_host_bytes", lambda: 2000 * MIB)
+    monkeypatch.setattr("torchspill.memory.options.available_host_bytes", lambda: 2000 * MIB)
     model = MLP()
     manager = torchspill.manage(model)
     before = manager.stats().budget_bytes["cpu"]

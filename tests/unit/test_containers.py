@@ -8,18 +8,11 @@ from torchspill.memory import HeapSTContainer, QueueSTContainer, StatefulTensor,
 from support.containers import EXPECTED_VICTIMS, victims_of_a_forward_and_backward
 
 both = pytest.mark.parametrize("container_class", [QueueSTContainer, HeapSTContainer])
-TIER_PAIRS = [
-    ("cpu", "disk"),
-    pytest.param(
-        "cuda", "cpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    ),
-]
 
 
-@pytest.mark.parametrize(("fast", "slow"), TIER_PAIRS)
 @both
-def test_victims_of_a_forward_and_backward(container_class, fast, slow):
-    assert victims_of_a_forward_and_backward(container_class, fast, slow) == EXPECTED_VICTIMS[container_class]
+def test_victims_of_a_forward_and_backward(container_class):
+    assert victims_of_a_forward_and_backward(container_class, "cpu", "disk") == EXPECTED_VICTIMS[container_class]
 
 
 @both

@@ -217,8 +217,9 @@ def test_a_meta_model_is_paged_as_it_is_filled():
     [
         ({"eviction": "lru"}, "eviction must be"),
         ({"placement": "gpu"}, "placement must be"),
-        ({"placement": "cuda"}, "GPU tier"),
-        ({"device": "cuda"}, "GPU tier"),
+        ({"placement": "cuda", "device": "cpu"}, "needs a GPU"),
+        ({"device": "cuda:99"}, "GPU"),
+        ({"device": "meta"}, 'computes on "cpu" or "cuda"'),
         ({"device": "abacus"}, "Cannot read device"),
         ({"spill_dir": 3}, "spill_dir must be"),
     ],

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from torchspill.memory.planner import make_plan, prefetch_bytes
 from torchspill.memory.schedule import Access, Schedule, Step
-from torchspill.memory.stateful.storage import Mode
+from torchspill.memory.stateful.blocks import Mode
 
 MODES = {"r": Mode.READ, "w": Mode.WRITE, "o": Mode.OVERWRITE, "f": Mode.FREE}
 SIZE = 8

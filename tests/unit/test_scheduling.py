@@ -73,7 +73,7 @@ def test_the_heap_reads_less_than_the_queue():
     for eviction, container in (("heap", HeapSTContainer), ("queue", QueueSTContainer)):
         manager, step = warmed_up(MLP(depth=24), eviction=eviction, budget="3MiB")
         (traffic[eviction],) = step("bytes_read")
-        assert type(manager._pager.mover._victims) is container
+        assert type(manager._pager.mover.residents.victims) is container
     assert 0 < traffic["heap"] < 0.8 * traffic["queue"]
 
 

@@ -175,6 +175,6 @@ def _chunks(held: Box, part: Tensor) -> Iterator[tuple[Box, memoryview]]:
 def _values_of(piece: Tensor) -> Tensor:
     if isinstance(piece, PagedTensor) and piece.is_contiguous():
         piece = piece._ordinary_copy()  # It needs no room in the budget, so a full spill disk is no obstacle.
-        if not (piece.is_conj() or piece.is_neg()):
+        if piece.is_cpu and not (piece.is_conj() or piece.is_neg()):
             return piece
     return torch.empty(piece.shape, dtype=piece.dtype, device=private.CPU).copy_(piece)

@@ -31,7 +31,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         choices=[*INSTRUCTION_SETS, "all"],
         help="default: this CPU's best. Use all for an image that will run on other CPUs",
     )
-    command.set_defaults(run=lambda options: build(options.instruction_set))
+    command.add_argument(
+        "--cuda",
+        nargs="+",
+        default=[],
+        metavar="ARCH",
+        help="such as sm_80 sm_90 (default: this GPU's, if any)",
+    )
+    command.set_defaults(run=lambda options: build(options.instruction_set, options.cuda))
 
     command = commands.add_parser("export", help="write a checkpoint's model as safetensors")
     command.add_argument("checkpoint", type=Path, help="a folder that save_checkpoint wrote")

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import torchspill
+from torchspill import _gpu
 from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import MIB, format_size
 from torchspill.errors import BuildError, TorchspillError
@@ -17,6 +18,7 @@ from torchspill.memory.tiers.speed import measure_speed
 from torchspill.memory.tiers.spill_file import SpillFile
 from torchspill.ops import _BUILDERS, OpBuilder
 from torchspill.ops.build_cache import cache_folder
+from torchspill.ops.cuda_builder import CudaBuilder
 from torchspill.ops.toolchain import REFERENCE, chosen_kernels, find_compiler
 
 Rows = Iterator[tuple[str, str]]
@@ -57,7 +59,8 @@ def _tiers() -> Rows:
     if accelerator.device_name() == "cpu":
         yield "cuda", "no GPU"
     else:
-        yield accelerator.device_name(), f"{accelerator.device_count()} found, but there is no GPU tier yet"
+        for index in range(accelerator.device_count()):
+            yield accelerator.device_name(index), f"{format_size(accelerator.available_memory(index))} free"
     yield "cpu", f"{format_size(available_host_bytes())} free, {torch.get_num_threads()} threads"
     yield "disk", "the spill folder"
 
@@ -82,6 +85,8 @@ def _ops() -> Rows:
     yield "kernels", chosen_kernels()
     for builder in _BUILDERS:
         yield builder.NAME, _status(builder())
+    if _gpu.is_available():
+        yield CudaBuilder.NAME, _status(CudaBuilder())
 
 
 def _status(builder: OpBuilder) -> str:

@@ -75,7 +75,7 @@ def from_pretrained(
     wants_info = kwargs.pop("output_loading_info", False)
 
     # transformers does the renaming, casting, merging and tying, on tensors that are already paged.
-    with manager.init():
+    with manager._building():
         if gguf is None:
             paths = find_weight_files(name, variant, use_safetensors, **hub)
             read = (entry for path in paths for entry in read_weights(path, manager._pager))

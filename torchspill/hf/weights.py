@@ -13,10 +13,11 @@ from torch import Tensor
 from torchspill._sizes import MIB
 from torchspill.errors import FormatError
 from torchspill.memory.pager import Pager
+from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.kernels import contiguous_strides
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import wrap
-from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, Kind, Label, empty_storage
+from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
 from torchspill.quant.files.safetensors import METADATA_KEY, assemble
 from torchspill.quant.packed import PackedTensor
 

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from torchspill import _torch_private as private
 from torchspill.memory.pager import Pager
+from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import copy_of
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, Kind, Label, PagedStorage
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
 
 _LABEL = Label(Kind.ACTIVATION, "the forward pass")
 
@@ -50,14 +51,18 @@ class Activations:
     @private.never_compiled
     def __call__(self, tensor: Tensor) -> _Saved:
         pager, version = self._pager(), private.version(tensor)
-        if pager is None or pager.closed or not _is_worth_paging(tensor):
+        if (
+            pager is None
+            or pager.closed
+            or not (_is_worth_paging(tensor) and pager.already_serves(tensor.device))
+        ):
             # An output that held its own graph would never be freed.
             return _Saved(tensor if tensor.is_leaf else tensor.detach(), version)
         with pager.exclusive():
             pager.prepare()
             storage = pager.adopt(tensor.untyped_storage(), _LABEL)
         witness = tensor.detach()
-        private.set_data(witness, torch.empty(0, device=private.CPU))
+        private.set_data(witness, torch.empty(0, device=tensor.device))
         leaf = weakref.ref(tensor) if tensor.is_leaf else None
         return _Saved(witness, version, Layout.of(tensor), storage, leaf)
 

@@ -15,6 +15,7 @@ from torchspill.errors import TorchspillError
 from torchspill.memory.exclusion import deliver_signals
 from torchspill.memory.pager import Pager
 from torchspill.memory.sharding import Shard, Sharding
+from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, drop_own_attributes
 from torchspill.memory.stateful.parameter import (
@@ -23,7 +24,7 @@ from torchspill.memory.stateful.parameter import (
     page_gradient,
     paged_class_for,
 )
-from torchspill.memory.stateful.storage import Kind, Label, PagedStorage, storage_of
+from torchspill.memory.stateful.storage import PagedStorage, storage_of
 from torchspill.quant.packed import PackedTensor
 
 # Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
@@ -40,7 +41,7 @@ class Adopter:
         self._untrimmed_bytes = 0
         self._unchecked: list[PagedStorage] = []
 
-    def check_model(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module, destination: torch.device | None) -> None:
         """Refuses what cannot be managed, before anything is changed."""
         refuse_scripted(model)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -51,11 +52,19 @@ class Adopter:
                     raise TorchspillError(
                         f"{name!r} is already paged by another manager. Use that one, or close it first."
                     )
-            elif not (tensor.is_cpu or tensor.is_meta):
+            elif not (tensor.is_meta or self._pager.serves(tensor.device)):
                 raise TorchspillError(
-                    f"{name!r} is on {tensor.device}, and torchspill has no GPU tier yet. "
-                    "Move the model to the CPU, or train it without torchspill."
+                    f"{name!r} is on {tensor.device}, and a manager pages the CPU and one CUDA device. "
+                    "Move the model to one of those, or give each GPU's part a manager of its own."
                 )
+        wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules())
+        if destination is not None and any(
+            p.is_cpu and (wrapped or private.is_distributed(p)) for p in model.parameters()
+        ):
+            raise TorchspillError(
+                f"This model was sharded or wrapped for the CPU, so it cannot move to {destination}. "
+                "Call manage() first, and then fully_shard or DistributedDataParallel."
+            )
 
     @contextlib.contextmanager
     def without_reducers(self, model: nn.Module) -> Iterator[None]:
@@ -160,7 +169,7 @@ class Adopter:
             elif storage.pager is self._pager and rename:
                 self._pager.relabel(storage, storage.label._replace(name=label.name))
             return storage.pager is self._pager
-        if not _can_swap(tensor):
+        if not (_can_swap(tensor) and self._pager.serves(tensor.device)):
             return False
         storage = self._pager.adopt(tensor.untyped_storage(), label)
         _swap_in(tensor, storage)
@@ -227,7 +236,12 @@ def _can_swap(tensor: Tensor) -> bool:
     simple = cls is Tensor or (
         issubclass(cls, nn.Parameter) and cls.__torch_function__ is private.no_torch_function
     )
-    return simple and private.is_ordinary(tensor) and tensor.is_leaf and not tensor.is_shared()
+    return (
+        simple
+        and private.is_ordinary(tensor)
+        and tensor.is_leaf
+        and not (tensor.is_cpu and tensor.is_shared())
+    )
 
 
 def _swap_in(tensor: Tensor, storage: PagedStorage) -> None:

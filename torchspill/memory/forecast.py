@@ -9,12 +9,13 @@ import itertools
 import operator
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchspill.memory.planner import Plan, make_plan
 from torchspill.memory.schedule import Access, Schedule, Step
-from torchspill.memory.stateful.storage import Backing, Block, Kind, Label, Mode, PagedStorage
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Kind, Label, Mode
+from torchspill.memory.stateful.storage import PagedStorage
 
 _LONGEST_RECORDING = 300_000
 _KEYS_KEPT = 256
@@ -28,18 +29,16 @@ class Forecast:
 
     def __init__(self) -> None:
         self.schedule: Schedule | None = None
-        self.plan: Plan | None = None
         self.position = -1
         self.passes = 0
         self.updated = False
         self.steps_seen = 0
         self.steps_foreseen = 0
         self._misses = 0
-        self._prefetched_to = -1
+        self._outlooks: list[Outlook] = []
         self._recording: list[tuple[str, tuple[Block, ...], tuple[Mode, ...]]] = []
         self._keys: tuple[Hashable, ...] = ()
         self._known: OrderedDict[Hashable, Schedule] = OrderedDict()
-        self._plans: weakref.WeakKeyDictionary[Schedule, tuple[int, Plan]] = weakref.WeakKeyDictionary()
         self._by_role: weakref.WeakValueDictionary[Hashable, PagedStorage] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self._temporaries: list[Backing] = []
@@ -50,6 +49,10 @@ class Forecast:
     @property
     def following(self) -> bool:
         return self.schedule is not None and self._misses < _MISSES_UNTIL_LOST
+
+    @property
+    def is_in_step(self) -> bool:
+        return not self._misses
 
     # --- Roles ---
 
@@ -85,7 +88,7 @@ class Forecast:
 
     # --- Passes ---
 
-    def begin_pass(self, kind: Hashable, trains: bool, behind: bool, budget: int) -> None:
+    def begin_pass(self, kind: Hashable, trains: bool, behind: bool) -> None:
         """``kind`` tells apart passes that start differently. One that is ``behind`` has updates to run."""
         self._settle_roles()
         self._learn()
@@ -97,10 +100,9 @@ class Forecast:
         self._passes_since_update += trains
         self.passes += 1
         self.updated = False
-        self.position = self._prefetched_to = -1
+        self.position = -1
         self._misses = 0
         self.schedule = next((self._known[key] for key in self._keys if key in self._known), None)
-        self.plan = None if self.schedule is None else self._plan_for(self.schedule, budget)
 
     def _learn(self) -> None:
         recording, self._recording = self._recording, []
@@ -123,14 +125,11 @@ class Forecast:
             self._known.popitem(last=False)
 
     def clear(self) -> None:
-        self.schedule = self.plan = None
+        self.schedule = None
+        for outlook in self._outlooks:
+            outlook.plan = None
         for kept in (self._known, self._recording, self._temporaries, self._activations):
             kept.clear()
-
-    def _plan_for(self, schedule: Schedule, budget: int) -> Plan:
-        if self._plans.get(schedule, (None,))[0] != budget:
-            self._plans[schedule] = (budget, make_plan(schedule, budget))
-        return self._plans[schedule][1]
 
     def note_write(self, label: Label) -> None:
         if label.kind is Kind.PARAMETER:
@@ -151,54 +150,86 @@ class Forecast:
         self._misses = 0
         self.steps_foreseen += 1
         self.position = found
-        if found < expected:
-            self._prefetched_to = found
+        for outlook in self._outlooks if found < expected else ():
+            outlook.prefetched_to = found
         return range(min(found, expected), max(found, expected))
 
     # --- Predictions ---
 
-    def blocks_at(self, position: int, *, needing_values: bool = False) -> Iterator[Block]:
+    def storages_at(self, position: int, *, needing_values: bool = False) -> dict[PagedStorage, list[Block]]:
         """The live blocks in the roles that a step uses."""
         assert self.schedule is not None
+        found: dict[PagedStorage, list[Block]] = {}
         for access in self.schedule[position].accesses:
             role: Any = access.role
             storage = self._by_role.get(role[0])
             if storage is None or (needing_values and access.mode not in (Mode.READ, Mode.WRITE)):
                 continue
             if role[1] < len(storage.blocks):
-                yield storage.blocks[role[1]]
+                found.setdefault(storage, []).append(storage.blocks[role[1]])
+        return found
 
-    def upcoming(self) -> Iterator[Block]:
-        """The blocks to prefetch, soonest first. A caller that stops early gets the rest next time."""
-        if self.plan is not None and self.following and self.position >= 0:
-            for position in range(max(self._prefetched_to, self.position) + 1, self._horizon() + 1):
-                yield from self.blocks_at(position, needing_values=True)
-                self._prefetched_to = position
+    def blocks_at(self, positions: Iterable[int], *, needing_values: bool = False) -> Iterator[Block]:
+        for position in positions:
+            for blocks in self.storages_at(position, needing_values=needing_values).values():
+                yield from blocks
+
+    def new_outlook(self) -> "Outlook":
+        self._outlooks.append(Outlook(weakref.proxy(self)))
+        return self._outlooks[-1]
+
+
+class Outlook:
+    """One tier's plan for the pass, and how far its prefetching has got."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self.plan: Plan | None = None
+        self.prefetched_to = -1
+        self._forecast = forecast
+        self._plans: weakref.WeakKeyDictionary[Schedule, tuple[object, Plan]] = weakref.WeakKeyDictionary()
+
+    def begin_pass(self, budget: int, budget_above: int = 0) -> None:
+        schedule, budgets = self._forecast.schedule, (budget, budget_above)
+        self.prefetched_to = -1
+        if schedule is not None and self._plans.get(schedule, (None,))[0] != budgets:
+            self._plans[schedule] = (budgets, make_plan(schedule, *budgets))
+        self.plan = None if schedule is None else self._plans[schedule][1]
+
+    def upcoming(self) -> Iterator[int]:
+        """The positions to prefetch for, soonest first. A caller that stops early gets the rest next time."""
+        forecast = self._forecast
+        if self.plan is not None and forecast.following and forecast.position >= 0:
+            for position in range(max(self.prefetched_to, forecast.position) + 1, self._horizon() + 1):
+                yield position
+                self.prefetched_to = position
 
     def is_needed_soon(self, block: Block) -> bool:
-        if self.schedule is None or not self.following:
+        forecast = self._forecast
+        if self.plan is None or forecast.schedule is None or not forecast.following:
             return False
-        use = self.schedule.next_use(block.role, self.position)
+        use = forecast.schedule.next_use(block.role, forecast.position)
         return use is not None and use <= self._horizon()
 
     def should_write_back(self, block: Block) -> bool:
-        if self.plan is None or self._misses:
+        if self.plan is None or not self._forecast.is_in_step:
             return False
-        return block.role in self.plan.write_back.get(self.position, ())
+        return block.role in self.plan.write_back.get(self._forecast.position, ())
 
     def _horizon(self) -> int:
         assert self.plan is not None
-        return self.plan.horizon[max(self.position, 0)]
+        return self.plan.horizon[max(self._forecast.position, 0)]
 
 
 class UsesOfBlocks(Mapping[Any, Sequence[int]]):
-    """A schedule as the containers want it: by block, for blocks that are not yet born too."""
+    """A schedule as the containers want it: by block or frame, for those that are not yet born too."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._uses = schedule.uses
 
-    def __getitem__(self, block: Block) -> Sequence[int]:
-        return self._uses.get(block.role, ())
+    def __getitem__(self, unit: Block | Frame) -> Sequence[int]:
+        if isinstance(unit, Block):
+            return self._uses.get(unit.role, ())
+        return sorted(use for block in unit.blocks for use in self._uses.get(block.role, ()))
 
     def __iter__(self) -> Iterator[Block]:
         return iter(())

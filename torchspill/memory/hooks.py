@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,8 @@ class Listener(Protocol):
     def on_buffer(self, module: nn.Module, name: str, buffer: Tensor) -> None: ...
     def on_submodule(self, submodule: nn.Module) -> None: ...
 
+
+Built: TypeAlias = weakref.WeakValueDictionary[int, nn.Module]
 
 _lock = threading.RLock()
 _handles: list[RemovableHandle] = []
@@ -107,13 +109,20 @@ def _outermost_of(module: nn.Module, listener: Listener) -> Iterator[nn.Module]:
 
 
 @contextmanager
-def building(listener: Listener) -> Iterator[None]:
+def building(listener: Listener) -> Iterator[Built]:
     """Modules that this thread builds in the meantime belong to ``listener``."""
-    previous, _building.listener = getattr(_building, "listener", None), listener
+    built: Built = weakref.WeakValueDictionary()
+    previous, _building.now = getattr(_building, "now", None), (listener, built)
     try:
-        yield
+        yield built
     finally:
-        _building.listener = previous
+        _building.now = previous
+
+
+def outermost(built: Built) -> list[nn.Module]:
+    modules = list(built.values())
+    inner = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in inner]
 
 
 def _listener_of(module: nn.Module) -> Listener | None:
@@ -122,9 +131,10 @@ def _listener_of(module: nn.Module) -> Listener | None:
 
 
 def _listener_or_builder_of(module: nn.Module) -> Listener | None:
-    builder: Listener | None = getattr(_building, "listener", None)
-    if builder is not None:
+    if (now := getattr(_building, "now", None)) is not None:
+        builder, built = now
         watch(module, builder)
+        built[id(module)] = module
     return _listener_of(module)
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -11,35 +10,35 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from torchspill import _libc
 from torchspill import _torch_private as private
-from torchspill._host_memory import available_host_bytes, ranks_on_this_host
+from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError, OptionError, TorchspillError
 from torchspill.memory import hooks
 from torchspill.memory.adoption import give_back
 from torchspill.memory.allocator import Allocator
-from torchspill.memory.budget import Budget, parse_budget
+from torchspill.memory.budget import Budget
+from torchspill.memory.options import Options
 from torchspill.memory.pager import Pager
 from torchspill.memory.pins import show_to_forks
-from torchspill.memory.policies import Room, policy_named
 from torchspill.memory.report import Stats, collect_stats, format_report
 from torchspill.memory.stateful import Ledger
+from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.paged import PagedTensor
-from torchspill.memory.stateful.storage import Mode, PagedStorage, Pin, Span, storage_of
+from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, storage_of
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tracker import Tracker
 from torchspill.quant.packed import PackedTensor
 
 
 class Manager:
-    """Pages the tensors of one or more models between RAM and disk.
+    """Pages the tensors of one or more models between GPU, RAM and disk.
 
     Args:
-        budget: The cap on managed memory. Bytes, a size such as ``"512MiB"``, a dict of these by tier
-            (``{"cpu": "48GiB", "disk": "1TB"}``), or ``"auto"``: what the machine or container has free,
-            divided among its ranks, less the measured peak of unmanaged memory.
-        device: Where compute runs. Only the CPU is supported.
+        budget: The cap on managed memory where compute runs. Bytes, a size such as ``"512MiB"``, a dict of
+            these by tier (``{"cuda": "20GiB", "cpu": "48GiB", "disk": "1TB"}``), or ``"auto"``: what is
+            free, less the measured peak of unmanaged memory. A host is divided among its ranks.
+        device: A GPU that managed models move to. By default, a model computes where it is.
         spill_dir: The folder for the unnamed spill file. By default, ``~/.cache/torchspill``.
         placement: What stays on a GPU: ``"auto"``, ``"cpu"`` or ``"cuda"``.
         eviction: ``"heap"`` evicts what is needed farthest ahead, ``"queue"`` what was used longest ago.
@@ -59,26 +58,15 @@ class Manager:
         activations: bool = True,
         tune_allocator: bool = True,
     ) -> None:
-        budgets = parse_budget(budget, "cpu")
-        policy = policy_named(placement)
-        if eviction not in ("heap", "queue"):
-            raise OptionError(f'eviction must be "heap" or "queue", not {eviction!r}.')
+        options = Options(budget, device, placement, eviction)
         if not isinstance(spill_dir, str | os.PathLike | None):
             raise OptionError(f"spill_dir must be the path of a folder, not {spill_dir!r}.")
         for name, value in (("activations", activations), ("tune_allocator", tune_allocator)):
             if value not in (True, False):
                 raise OptionError(f"{name} must be True or False, not {value!r}.")
-        _check_device(device, placement)
-        if budgets["cuda"] is not None:
-            warnings.warn('budget["cuda"] has no effect: compute runs on the CPU.', stacklevel=2)
-        disk = DiskTier(
-            None if spill_dir is None else Path(spill_dir).expanduser().absolute(), budgets["disk"]
-        )
-        resident = sum(_libc.resident_bytes())
-        room = Room(
-            "cpu", available_host_bytes() // ranks_on_this_host() + resident, budgets["cpu"], resident
-        )
-        self._pager = Pager(room, policy, disk, eviction, Allocator(tune_allocator))
+        folder = None if spill_dir is None else Path(spill_dir).expanduser().absolute()
+        self._device = options.gpu
+        self._pager = Pager(options, DiskTier(folder, options.disk_budget), Allocator(tune_allocator))
         self._tracker = Tracker(self, self._pager, activations)
         hooks.add(self._tracker)
 
@@ -94,9 +82,12 @@ class Manager:
         _check_is_module(model)
         with self._open():
             adopter = self._tracker.adopter
-            adopter.check_model(model)
+            adopter.check_model(model, self._device)
             with adopter.without_reducers(model):
                 self._tracker.adopt_whole(model, rename=True, spare_graphs=False)
+        if self._device is not None:
+            _move(model, self._device)
+        with self._open():
             self._tracker.names_are_partial = False
             adopter.warn_of_shared()
             self._pager.measure_anew()
@@ -104,11 +95,19 @@ class Manager:
 
     @contextmanager
     def init(self) -> Iterator[None]:
-        """Modules that are built inside are managed from birth, so the whole model is never in memory."""
-        with self._open():
-            pass
-        with hooks.building(self._tracker):
+        """Modules that are built inside are managed from birth, so the whole model is never in memory.
+
+        They are built where they would be without it, and move to the manager's ``device`` at the end.
+        """
+        with self._building() as built:
             yield
+        if self._device is not None:
+            for module in hooks.outermost(built):
+                _move(module, self._device)
+
+    def _building(self) -> AbstractContextManager[hooks.Built]:
+        with self._open():
+            return hooks.building(self._tracker)
 
     @contextmanager
     def resident(self, *tensors_or_modules: Tensor | nn.Module | Iterable[Tensor]) -> Iterator[None]:
@@ -126,7 +125,8 @@ class Manager:
                 # Those that an enclosing resident() holds are its to let go.
                 storages = [s for s in dict.fromkeys(map(storage_of, wrappers)) if s.resident is None]
                 # What is deferred needs room to run, which these are about to take.
-                if not pager.has_room_for(pager.pins.nbytes + sum(s.nbytes for s in storages)):
+                held = pager.pinned_bytes + sum(storage.nbytes for storage in storages)
+                if not all(pager.has_room_for(held, storage.device) for storage in storages):
                     pager.catch_up_all()
                 pager.deferrals.catch_up(storages)
                 pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
@@ -169,7 +169,7 @@ class Manager:
             pager.tidy()
             storages = list(pager.storages)
             for storage in storages:
-                if storage.resident is not None or any(block.pins for block in storage.blocks):
+                if storage.resident is not None or storage.is_pinned():
                     raise TorchspillError(
                         f"Cannot close while the {storage.label} is held in memory. "
                         "Leave manager.resident(), and delete the arrays that were made from it there."
@@ -191,15 +191,12 @@ class Manager:
         pager = self._pager
         paged = [storage for storage in pager.storages if storage.ordinary is None]
         # What is in memory goes first, as it only changes places.
-        paged.sort(key=lambda storage: not storage.backing.blocks_in_memory)
-        needed = sum(storage.nbytes for storage in paged) - pager.mover.host.used_bytes
-        available = available_host_bytes()
-        if needed > available:
-            raise BudgetError(
-                f"Cannot close: ordinary tensors would need {format_size(needed)} more memory, and only "
-                f"{format_size(available)} is free. Delete the optimizer and the gradients first, or save "
-                "what you need and call close(discard=True)."
-            )
+        paged.sort(key=lambda storage: not storage.is_at_hand())
+        on_host = sum(storage.nbytes for storage in paged if not storage.on_gpu)
+        _check_fits(on_host - pager.mover.host.used_bytes, available_host_bytes(), "memory")
+        if (gpu := pager.gpu) is not None:
+            on_gpu = sum(storage.nbytes for storage in paged if storage.on_gpu)
+            _check_fits(on_gpu - gpu.room.used_bytes, gpu.gpu.capacity() - gpu.gpu.usage().now, "GPU memory")
         for storage in paged:
             pager.make_ordinary(storage, pager.copy_out(storage, 0, storage.nbytes))
             pager.mover.host.close()
@@ -221,14 +218,21 @@ def _check_is_module(model: object) -> None:
         raise TypeError(f"manage() takes a torch.nn.Module, not {type(model).__name__}.")
 
 
-def _check_device(device: torch.device | str | int | None, placement: str) -> None:
-    try:
-        on_cpu = device is None or (not isinstance(device, int) and torch.device(device).type == "cpu")
-    except (RuntimeError, TypeError) as error:
-        raise OptionError(f"Cannot read device={device!r}: {error}") from error
-    if not on_cpu or placement == "cuda":
-        asked = 'placement="cuda"' if on_cpu else f"device={device!r}"
-        raise OptionError(f"{asked} needs a GPU tier, which torchspill does not have yet. Leave it out.")
+def _move(model: nn.Module, device: torch.device) -> None:
+    """Each tensor is copied block by block, into a paged one."""
+    tensors = (*model.parameters(), *model.buffers())
+    if any(tensor.is_cpu for tensor in tensors):
+        private.convert_tensors(model, lambda tensor: tensor.to(device) if tensor.is_cpu else tensor)
+        hooks.adopt_now(model)
+
+
+def _check_fits(needed: int, available: int, memory: str) -> None:
+    if needed > available:
+        raise BudgetError(
+            f"Cannot close: ordinary tensors would need {format_size(needed)} more {memory}, and only "
+            f"{format_size(available)} is free. Delete the optimizer and the gradients first, or save "
+            "what you need and call close(discard=True)."
+        )
 
 
 def _tensors_of(items: Iterable[Any]) -> Iterator[Tensor]:

@@ -4,22 +4,24 @@ Only the thread that holds the pager's lock changes a block. The I/O threads cop
 what they have finished takes effect when it is *settled*.
 """
 
+import ctypes
 import time
 from typing import cast
 
 from torchspill import _libc
 from torchspill.errors import BudgetError, SpillError, TorchspillError
-from torchspill.memory.containers import BaseSTContainer, HeapSTContainer, QueueSTContainer
-from torchspill.memory.forecast import Forecast, UsesOfBlocks
+from torchspill.memory.forecast import Forecast
 from torchspill.memory.planner import slack_bytes
-from torchspill.memory.stateful.storage import Backing, Block
+from torchspill.memory.residents import Residents
+from torchspill.memory.stateful.blocks import Backing, Block
 from torchspill.memory.tiers.disk import DiskRegion, DiskTier
 from torchspill.memory.tiers.host import HostTier
-from torchspill.memory.tiers.transfers import Transfers
+from torchspill.memory.tiers.pinned import PinnedPool
+from torchspill.memory.tiers.transfers import Transfer, Transfers
 
 
 class Mover:
-    """A block is in exactly one of: pinned, the container of victims, leaving, or out of memory."""
+    """Host memory holds blocks for the CPU in their storage's region, and those for a GPU in ``pinned``."""
 
     def __init__(self, host: HostTier, disk: DiskTier, forecast: Forecast, limit: int, eviction: str) -> None:
         self.host = host
@@ -28,57 +30,17 @@ class Mover:
         # Managed bytes in ordinary memory, which cannot be evicted. Blocks give way to them.
         self.held_elsewhere = 0
         self.transfers = Transfers()
+        self.pinned: PinnedPool | None = None
+        self.outlook = forecast.new_outlook()
+        self.residents: Residents[Block] = Residents(host.name, forecast, eviction)
         self._forecast = forecast
-        self._use_heap = eviction == "heap"
-        self._victims: BaseSTContainer = QueueSTContainer({}, 0, host.name)
-        self._in_memory: dict[Block, None] = {}  # Least recently used first.
-        self._leaving: dict[Block, None] = {}  # Evicted, once their transfers are settled.
-        self._leaving_bytes = 0
         self._writes_failing = False
 
     @property
     def made_room_for(self) -> int:
         return min(self.held_elsewhere, self.limit // 2)
 
-    # --- The order of eviction ---
-
-    def reorder(self) -> None:
-        """The queue serves while there is no schedule to follow."""
-        schedule = self._forecast.schedule
-        if self._use_heap and schedule is not None and self._forecast.following:
-            self._victims = HeapSTContainer(UsesOfBlocks(schedule), 2 * len(schedule), self.host.name)
-        else:
-            self._victims = QueueSTContainer({}, 0, self.host.name)
-        for block in self._in_memory:
-            self._offer(block)
-
-    def rekey(self, jumped: range) -> None:
-        """The next uses of the blocks in steps that were jumped over have changed."""
-        if isinstance(self._victims, HeapSTContainer):
-            if len(jumped) > len(self._in_memory):
-                self.reorder()
-                return
-            for position in jumped:
-                for block in self._forecast.blocks_at(position):
-                    if block in self._in_memory:
-                        self._offer(block)
-
-    def mark_used(self, block: Block) -> None:
-        del self._in_memory[block]
-        self._in_memory[block] = None
-        self._offer(block)
-
-    def _offer(self, block: Block) -> None:
-        if not block.pins and block not in self._leaving:
-            self._victims.push(block, self._forecast.position)
-
     # --- In ---
-
-    def keep(self, block: Block) -> None:
-        """Calls off the eviction of a block that is wanted after all."""
-        if block in self._leaving:
-            del self._leaving[block]
-            self._leaving_bytes -= block.size
 
     def fetch(self, block: Block, *, read: bool) -> None:
         """Makes room, and starts the read. ``settle`` waits for it."""
@@ -87,19 +49,44 @@ class Mover:
 
     def prefetch(self) -> None:
         """Starts the reads that the plan wants by now, as far as there is room without waiting."""
-        for block in self._forecast.upcoming():
-            if block in self._leaving:
-                self.keep(block)
-                self._offer(block)
-            elif block.tier == self.disk.name and not block.backing.exposed:
-                if self._writes_failing or not self._make_room(block, wait=False):
-                    return
-                self._admit(block, read=True)
-                self._offer(block)
+        for block in self._forecast.blocks_at(self.outlook.upcoming(), needing_values=True):
+            if not (_is_on_gpu(block) or self._prefetch(block)):
+                return
+
+    def _prefetch(self, block: Block) -> bool:
+        if block in self.residents.leaving:
+            self.residents.keep(block)
+            self.residents.offer(block)
+        elif block.tier == self.disk.name and not block.backing.exposed:
+            if self._writes_failing or not self._make_room(block, wait=False):
+                return False
+            self._admit(block, read=True)
+            self.residents.offer(block)
+        return True
+
+    def stage(self, block: Block) -> None:
+        """Brings a block's values into memory, for an upload that starts before anything else moves."""
+        self.residents.keep(block)
+        if block not in self.residents:
+            self.fetch(block, read=True)
+        self.residents.offer(block)
+        if _is_being_read(block):
+            self.settle(block)
+
+    def stage_if_ready(self, block: Block) -> bool:
+        """Like ``stage``, but it only starts what it would have to wait for."""
+        if self._prefetch(block) and _is_being_read(block) and cast(Transfer, block.transfer).done:
+            self.settle(block)
+        return block in self.residents and not _is_being_read(block)
 
     def _admit(self, block: Block, read: bool) -> None:
         backing = block.backing
-        if self._can_reuse_pooled(block):
+        if backing.on_gpu:
+            assert self.pinned is not None
+            block.pieces = self.pinned.take(block.size)
+            for piece in block.pieces if read and not block.stored else ():
+                ctypes.memset(piece.address, 0, piece.nbytes)
+        elif self._can_reuse_pooled(block):
             backing.memory = self.host.take_pooled(block.size)
             if read and not block.stored:
                 backing.memory.clear()
@@ -108,46 +95,53 @@ class Mover:
             backing.memory.commit(block.start, block.size)
         if read and block.stored:
             assert backing.disk is not None
-            target = backing.memory.buffer(block.start, block.size)
-            block.transfer = self.transfers.read(backing.disk, block.start, target, block)
+            block.transfer = self.transfers.read(backing.disk, block.start, block.buffers(), block)
         backing.blocks_in_memory += 1
-        self._in_memory[block] = None
+        self.residents.add(block)
         block.place(self.host.name)
 
     def _can_reuse_pooled(self, block: Block) -> bool:
         return block.size == block.backing.padded_bytes and self.host.has_pooled(block.size)
 
+    def _growth_for(self, block: Block) -> int:
+        if self.pinned is not None and block.backing.on_gpu:
+            return self.pinned.growth_for(block.size)
+        return 0 if self._can_reuse_pooled(block) else block.size
+
     def _make_room(self, block: Block, *, wait: bool) -> bool:
-        plan = self._forecast.plan
+        plan, on_gpu = self.outlook.plan, block.backing.on_gpu
         slack = slack_bytes(self.limit)
         # Evicting a little more to keep a pool pays only where there is traffic anyway.
         pool_allowed = slack if plan is not None and plan.spills and not self._writes_failing else 0
         target = self.limit - self.made_room_for
         while True:
-            short = self.host.used_bytes - target + (0 if self._can_reuse_pooled(block) else block.size)
-            if short <= 0:
+            growth = self._growth_for(block)
+            short = self.host.used_bytes - target + growth
+            if short <= 0 or (on_gpu and not growth):
                 return True
+            if self.pinned is not None and not on_gpu and self.pinned.release_an_empty_slab():
+                continue
             pooled = self.host.pooled_bytes
             if pooled > pool_allowed:
                 self.host.release_oldest_pooled()
                 continue
             # Once one victim has to be waited for, more are sent after it, for the next time.
-            if self._leaving_bytes < short + slack:
-                optional = not wait or self._leaving_bytes + pooled >= short
+            if self.residents.leaving_bytes < short + slack:
+                optional = not wait or self.residents.leaving_bytes + pooled >= short
                 if self._evict_one(spare_needed_soon=optional):
                     continue
-            if pooled >= short or (pooled and not self._leaving):
+            if pooled >= short or (pooled and not self.residents.leaving):
                 self.host.release_oldest_pooled()
             elif not wait:
                 return False
-            elif self._leaving:
-                self.settle(next(iter(self._leaving)))
+            elif self.residents.leaving:
+                self.settle(next(iter(self.residents.leaving)))
             elif target < self.limit:
                 target = self.limit
             else:
                 # Only an interrupt in the middle of the bookkeeping can have lost a victim.
-                self.reorder()
-                if self._victims.empty():
+                self.residents.reorder()
+                if self.residents.victims.empty():
                     raise BudgetError(f"No room for the {block.backing.label}: all of the budget is pinned.")
 
     # --- Out ---
@@ -156,13 +150,13 @@ class Mover:
         victim = self._next_victim()
         if victim is None:
             return False
-        if spare_needed_soon and self._forecast.is_needed_soon(victim):
-            self._offer(victim)
+        if spare_needed_soon and self.outlook.is_needed_soon(victim) and not _is_on_gpu(victim):
+            self.residents.offer(victim)
             return False
         try:
             self.evict(victim)
         except TorchspillError:
-            self._offer(victim)
+            self.residents.offer(victim)
             if spare_needed_soon:
                 return False
             if not self._writes_failing:
@@ -173,29 +167,25 @@ class Mover:
 
     def _next_victim(self) -> Block | None:
         if self._writes_failing:
-            for block in self._in_memory:
+            for block in self.residents:
                 if not (block.pins or block.dirty or block.transfer):
-                    self._victims.discard(block)
+                    self.residents.victims.discard(block)
                     return block
-        return cast(Block | None, self._victims.pop())
+        return self.residents.next_victim()
 
     def evict(self, block: Block) -> None:
         """Frees the block's memory now if it is clean, else when its write is settled."""
         self.write_back(block)
         if block.transfer is None:
             self.release(block)
-        elif block not in self._leaving:
-            self._leaving[block] = None
-            self._leaving_bytes += block.size
+        else:
+            self.residents.mark_leaving(block)
 
     def write_back(self, block: Block) -> None:
         if block.dirty:
             self.settle(block)
-            memory, disk = block.backing.memory, self.disk_region(block.backing)
-            assert memory is not None
-            block.transfer = self.transfers.write(
-                disk, block.start, memory.buffer(block.start, block.size), block
-            )
+            disk = self.disk_region(block.backing)
+            block.transfer = self.transfers.write(disk, block.start, block.buffers(), block, block.last_copy)
             block.dirty = False
 
     def write_back_early(self, block: Block) -> None:
@@ -221,15 +211,16 @@ class Mover:
     def release(self, block: Block) -> None:
         """Takes a block out of memory as it is. It has no transfer."""
         backing = block.backing
-        assert backing.memory is not None
-        self.keep(block)
-        self._victims.discard(block)
-        del self._in_memory[block]
+        self.residents.remove(block)
         if block.stored:
             block.place(self.disk.name)
         else:
             block.set_null()
-        if block.size == backing.padded_bytes:
+        if backing.memory is None:
+            assert self.pinned is not None
+            self.pinned.give(block.pieces, block.last_copy)
+            block.pieces, block.last_copy = [], None
+        elif block.size == backing.padded_bytes:
             self.host.pool(backing.memory)
         else:
             backing.memory.release(block.start, block.size)
@@ -240,14 +231,17 @@ class Mover:
     def free(self, backing: Backing, blocks: list[Block]) -> None:
         """Drops the values of a storage, wherever they are."""
         for block in blocks:
-            if block.transfer is not None:
-                block.transfer.cancel()
-                block.transfer = None
-            block.stored = block.dirty = False
-            if block in self._in_memory:
-                self.release(block)
-            block.set_null()
+            self.drop(block)
         backing.disk = None
+
+    def drop(self, block: Block) -> None:
+        if block.transfer is not None:
+            block.transfer.cancel()
+            block.transfer = None
+        block.stored = block.dirty = False
+        if block in self.residents:
+            self.release(block)
+        block.set_null()
 
     # --- Transfers ---
 
@@ -257,7 +251,7 @@ class Mover:
         if error is None:
             return
         # Others will have failed for the same reason, and one error says it.
-        for other in list(self._in_memory):
+        for other in list(self.residents):
             self._settle(other)
         if isinstance(error, TorchspillError):
             raise error
@@ -277,15 +271,15 @@ class Mover:
                 block.stored = True
             else:
                 block.dirty = True
-                self.keep(block)
-                self._offer(block)
+                self.residents.keep(block)
+                self.residents.offer(block)
         block.transfer = None
-        if block in self._leaving or (transfer.error is not None and not transfer.is_write):
+        if block in self.residents.leaving or (transfer.error is not None and not transfer.is_write):
             self.release(block)
         return transfer.error
 
     def settle_all(self) -> None:
-        for block in list(self._in_memory):
+        for block in list(self.residents):
             self.settle(block)
 
     def settle_finished(self) -> None:
@@ -297,11 +291,15 @@ class Mover:
     def copy_out(self, block: Block, start: int, stop: int, address: int) -> None:
         """Copies bytes ``start`` to ``stop`` of the storage from wherever the block is, without moving it."""
         backing, target = block.backing, _libc.buffer_at(address, stop - start)
-        if block.transfer is not None and not block.transfer.is_write:
+        if _is_being_read(block):
             self.settle(block)
-        if block in self._in_memory:
-            assert backing.memory is not None
-            backing.memory.read(backing.lead + start, target)
+        if block in self.residents:
+            if block.last_copy is not None:
+                block.last_copy.synchronize()
+            for at, source, nbytes in block.host_ranges():
+                first, last = max(at, start), min(at + nbytes, stop)
+                if first < last:
+                    ctypes.memmove(address + first - start, source + first - at, last - first)
         elif block.stored:
             assert backing.disk is not None
             began = time.perf_counter()
@@ -315,3 +313,11 @@ class Mover:
         self.transfers.close()
         self.host.close()
         self.disk.close()
+
+
+def _is_being_read(block: Block) -> bool:
+    return block.transfer is not None and not block.transfer.is_write
+
+
+def _is_on_gpu(block: Block) -> bool:
+    return block.frame is not None and block in block.frame.filled

@@ -3,7 +3,6 @@
 It implements the protocol in stateful/storage.py, whose note says where a storage's values can be.
 """
 
-import ctypes
 import dataclasses
 import gc
 import os
@@ -17,37 +16,29 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from torchspill import _libc
+from torchspill import _gpu, _libc
 from torchspill import _torch_private as private
 from torchspill._libc import PAGE
 from torchspill._sizes import MIB
 from torchspill.errors import TorchspillError
 from torchspill.memory.allocator import Allocator
+from torchspill.memory.copier import Copier
 from torchspill.memory.exclusion import Exclusion, note_progress
 from torchspill.memory.forecast import Forecast
+from torchspill.memory.gpu_mover import GpuMover
+from torchspill.memory.gpu_room import GpuRoom
 from torchspill.memory.mover import Mover
+from torchspill.memory.options import Options
 from torchspill.memory.pins import Pins
-from torchspill.memory.policies import PlacementPolicy, Room
 from torchspill.memory.shared import SharedStorages
 from torchspill.memory.stateful import Ledger
+from torchspill.memory.stateful.blocks import Backing, Block, Kind, Label, Mode
 from torchspill.memory.stateful.deferral import Deferrals, DeferredOp
-from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.norms import Norms
-from torchspill.memory.stateful.storage import (
-    ALIGNMENT,
-    Backing,
-    Block,
-    Kind,
-    Label,
-    Mode,
-    PagedStorage,
-    Pin,
-    Span,
-    empty_storage,
-)
+from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, lead_of
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tiers.host import HostTier
-from torchspill.memory.tiers.window import Window
+from torchspill.memory.tiers.pinned import PinnedPool
 
 _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
@@ -67,29 +58,30 @@ def block_bytes_for(limit: int) -> int:
 class Pager:
     """Storages keep their pager alive, and it refers to them only weakly."""
 
-    def __init__(
-        self, room: Room, policy: PlacementPolicy, disk: DiskTier, eviction: str, allocator: Allocator
-    ) -> None:
-        limit = policy.kept_bytes(room)
-        self.block_bytes = block_bytes_for(limit)
+    def __init__(self, options: Options, disk: DiskTier, allocator: Allocator) -> None:
+        self._options = options
+        self._room = options.host_room(on_gpu=options.gpu is not None)
+        limit = options.policy.kept_bytes(self._room)
+        self.block_bytes = block_bytes_for(min(limit, options.gpu_budget or limit))
         self.closed = False
         self.in_forward = False
         self.ledger = Ledger()
         self.forecast = Forecast()
-        self.mover = Mover(HostTier(self.block_bytes), disk, self.forecast, limit, eviction)
+        self.mover = Mover(HostTier(self.block_bytes), disk, self.forecast, limit, options.eviction)
         self.allocator = allocator
         self.deferrals = Deferrals()
         self.norms = Norms()
         self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         self.shared = SharedStorages()
-        self._room = room
-        self._policy = policy
         self.pins = Pins(self.mover, self.forecast)
+        self._copier = Copier(self.mover, self.pins)
         self._dead: deque[tuple[Backing, list[Block]]] = deque()
         self._adoption_failed = False
         self._shown: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._lock = Exclusion()
         self._pid = os.getpid()
+        if options.gpu is not None:
+            self.serves(options.gpu)
 
     @property
     def in_own_process(self) -> bool:
@@ -103,6 +95,38 @@ class Pager:
             )
         return self._lock
 
+    # --- The GPU ---
+
+    @property
+    def gpu(self) -> GpuMover | None:
+        return self.pins.gpu
+
+    def serves(self, device: torch.device) -> bool:
+        if self.gpu is None and _gpu.is_gpu(device) and not self.closed:
+            options, gpu = self._options, _gpu.Gpu(device)
+            room = GpuRoom(gpu, options.policy, options.gpu_budget)
+            self.mover.pinned = PinnedPool(self.mover.host, gpu, self.block_bytes)
+            self.pins.gpu = GpuMover(gpu, room, self.mover, self.forecast, self.ledger, options.eviction)
+            self._room = dataclasses.replace(self._room, budget=options.host_room(on_gpu=True).budget)
+            self.mover.limit = options.policy.kept_bytes(self._room)
+        return self.already_serves(device)
+
+    def already_serves(self, device: torch.device) -> bool:
+        return device == private.CPU or (self.gpu is not None and device == self.gpu.gpu.device)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self.pins.nbytes + (0 if self.gpu is None else self.gpu.pinned_bytes)
+
+    def relieve_gpu(self) -> bool:
+        self.tidy()
+        return self.gpu is not None and self.gpu.relieve()
+
+    def _free(self, backing: Backing, blocks: list[Block]) -> None:
+        if self.gpu is not None:
+            self.gpu.free(blocks)
+        self.mover.free(backing, blocks)
+
     # --- Between ops ---
 
     def forget(self, backing: Backing, blocks: list[Block]) -> None:
@@ -115,7 +139,7 @@ class Pager:
         self.pins.end_loans()
         while self._dead:
             backing, blocks = self._dead.popleft()
-            self.mover.free(backing, blocks)
+            self._free(backing, blocks)
             # Scheduling deaths keeps what is about to die from being written out first.
             self.pins.observe("free", dict.fromkeys(blocks, Mode.FREE))
 
@@ -131,10 +155,18 @@ class Pager:
         self._check_unmanaged()
 
     def _check_unmanaged(self) -> None:
-        self.mover.held_elsewhere = self.shared.activation_bytes
+        self._count_shared()
+        if self.gpu is not None:
+            self.gpu.room.measure_unmanaged()
+            self.gpu.shrink_to_fit()
         if self.allocator.check(self.mover.host.used_bytes + self.mover.made_room_for):
             self._room = dataclasses.replace(self._room, peak_unmanaged=self.allocator.peak_unmanaged)
-            self.mover.limit = self._policy.kept_bytes(self._room)
+            self.mover.limit = self._options.policy.kept_bytes(self._room)
+
+    def _count_shared(self) -> None:
+        self.mover.held_elsewhere = self.shared.activation_bytes[False]
+        if self.gpu is not None:
+            self.gpu.held_elsewhere = self.shared.activation_bytes[True]
 
     def page_all_unshared(self) -> None:
         self._adoption_failed = False
@@ -147,10 +179,16 @@ class Pager:
             gc.collect()  # torch.save leaves its storages in a cycle, and they keep the values on disk.
             self._shown.clear()
         self.tidy()
-        self.allocator.begin_pass(self.ledger.total())
+        self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)
         self.deferrals.begin_round()
-        self.forecast.begin_pass(kind, trains, bool(self.deferrals), self.mover.limit)
-        self.mover.reorder()
+        if self.gpu is not None and self.forecast.passes:
+            self.gpu.room.note_whole_step()
+        self.forecast.begin_pass(kind, trains, bool(self.deferrals))
+        on_gpu = 0 if self.gpu is None else self.gpu.room.kept
+        self.mover.outlook.begin_pass(self.mover.limit, on_gpu)
+        if self.gpu is not None:
+            self.gpu.outlook.begin_pass(on_gpu)
+        self.pins.reorder()
 
     def measure_anew(self) -> None:
         self.allocator.restart()
@@ -159,7 +197,8 @@ class Pager:
     # --- Deferred ops ---
 
     def is_spilling(self) -> bool:
-        return self.forecast.passes > 0 and self.ledger.total(self.mover.disk.name) > 0
+        spills = self.ledger.total(self.mover.disk.name) > 0 if self.gpu is None else self.gpu.is_spilling
+        return self.forecast.passes > 0 and spills
 
     def note_progress(self) -> None:
         note_progress()
@@ -198,34 +237,28 @@ class Pager:
                 pin.storages[storage] = outside
                 continue
             reach[storage] = max(reach.get(storage, 0), stop)
-            for block, first, last in self._parts(storage.backing, storage.blocks, start, stop):
+            if storage.on_gpu:
+                pin.wholes[storage.backing] = storage.blocks
+            for block, first, last in storage.parts(start, stop):
                 covered = (first, last) == block.byte_range
                 wanted = Mode.WRITE if mode is Mode.OVERWRITE and not covered else mode
                 pin.blocks[block] = wanted if pin.blocks.get(block, wanted) is wanted else Mode.WRITE
         self.pins.acquire(op, pin)
         for storage, stop in reach.items():
             # It ends with the span, so a kernel that would resize its output past that raises.
-            pin.storages[storage] = storage.real_storage(
-                storage.backing.address, stop, storage.backing.memory
-            )
+            backing, frame = storage.backing, pin.frames.get(storage.backing)
+            address, owner = (backing.address, backing.memory) if frame is None else (frame.address, frame)
+            pin.storages[storage] = storage.real_storage(address, stop, owner)
         return pin
 
-    def has_room_for(self, nbytes: int) -> bool:
-        return nbytes <= self.mover.limit // 4
+    def has_room_for(self, nbytes: int, device: torch.device) -> bool:
+        return (
+            nbytes
+            <= (self.mover.limit if self.gpu is None or device == private.CPU else self.gpu.room.limit) // 4
+        )
 
     def unpin(self, pin: Pin, succeeded: bool) -> None:
         self.pins.let_go(pin, succeeded)
-
-    def _parts(
-        self, backing: Backing, blocks: list[Block], start: int, stop: int
-    ) -> list[tuple[Block, int, int]]:
-        """Each block that holds some of a storage's bytes ``start`` to ``stop``, and which of them."""
-        if start == stop:
-            return []
-        first, last = ((backing.lead + at) // self.block_bytes for at in (start, stop - 1))
-        return [
-            (b, max(start, b.byte_range[0]), min(stop, b.byte_range[1])) for b in blocks[first : last + 1]
-        ]
 
     def _check_alive(self, storage: PagedStorage) -> None:
         if not storage.backing.alive:
@@ -236,29 +269,38 @@ class Pager:
 
     # --- Taking storages in ---
 
-    def create(self, nbytes: int, label: Label, lead: int = 0) -> PagedStorage:
+    def create(
+        self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
+    ) -> PagedStorage:
         if self.closed or not nbytes:
-            return self.adopt(
-                torch.zeros(nbytes, dtype=torch.uint8, device=private.CPU).untyped_storage(), label
-            )
-        storage = self._register(PagedStorage(self, Backing(label, nbytes, lead)))
+            return self.adopt(torch.zeros(nbytes, dtype=torch.uint8, device=device).untyped_storage(), label)
+        storage = self._register(PagedStorage(self, Backing(label, nbytes, lead, device)))
         storage.blocks = self._new_blocks(storage.backing)
         return storage
 
     def clear(self, storage: PagedStorage) -> None:
-        self.mover.free(storage.backing, storage.blocks)
+        self._free(storage.backing, storage.blocks)
         self.pins.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
         adopted = getattr(storage, "paged", None) or self.shared.find(storage)
         if adopted is None:
-            adopted = self._register(PagedStorage(self, Backing(label, storage.nbytes()), storage))
-            self.shared.add(adopted)
-            if label.kind not in (Kind.ACTIVATION, Kind.TEMPORARY) and private.borrows_its_memory(storage):
+            backing = Backing(label, storage.nbytes(), 0, storage.device)
+            adopted = self._register(PagedStorage(self, backing, storage))
+            self._share(adopted)
+            if backing.on_gpu:
+                # What torch did not allocate cannot be freed by dropping it.
+                adopted.stays_shared = not (storage.resizable() or hasattr(storage, "owner"))
+            elif label.kind not in (Kind.ACTIVATION, Kind.TEMPORARY) and private.borrows_its_memory(storage):
                 adopted.stays_shared, from_a_file = _libc.mapping_at(storage.data_ptr())
                 if not (adopted.stays_shared or from_a_file):
                     warnings.warn(_BORROWED, stacklevel=1)
         return adopted
+
+    def _share(self, storage: PagedStorage) -> None:
+        if storage.on_gpu:
+            storage.backing.stream = _gpu.current_stream(storage.device)
+        self.shared.add(storage)
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:
         self.forecast.assign(storage, label)
@@ -285,60 +327,43 @@ class Pager:
             return
         norms = self.norms.after_write(storage)
         self.note_write(storage)
-        storage.backing.lead = ordinary.data_ptr() % ALIGNMENT
+        storage.backing.lead = lead_of(ordinary.data_ptr(), storage.device)
         blocks = self._new_blocks(storage.backing)
         self.shared.remove(private.storage_id(ordinary))
-        self.mover.held_elsewhere = self.shared.activation_bytes
+        self._count_shared()
         try:
-            self._fill(storage.backing, blocks, ordinary)
+            self._copier.fill(blocks, ordinary)
         except BaseException:
             self._adoption_failed = True
-            self.mover.free(storage.backing, blocks)
+            self._free(storage.backing, blocks)
             self.shared.add(storage)
             raise
         storage.blocks, storage.ordinary, storage.backing.norms = blocks, None, norms
         del ordinary
         self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
 
-    def _fill(self, backing: Backing, blocks: list[Block], source: UntypedStorage) -> None:
-        if blocks[0].size > self.mover.limit - self.pins.nbytes:
-            self.mover.store_directly(backing, blocks, _libc.buffer_at(source.data_ptr(), backing.nbytes))
-            return
-        for block in blocks:
-            first, last = block.byte_range
-            with self.pins.holding("adopt", block, Mode.OVERWRITE):
-                copy_bytes(backing.address + first, source.data_ptr() + first, last - first)
-
     # --- Giving values out ---
 
     def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        """Like ``copy_out``, but block by block through memory, so that the schedule can prefetch it."""
+        """Like ``copy_out``, but as a step of the schedule."""
         self.deferrals.catch_up([storage])
-        if storage.outside() is not None or self.block_bytes > self.mover.limit - self.pins.nbytes:
-            return self.copy_out(storage, start, stop)
         self._check_alive(storage)
-        copy = empty_storage(stop - start, storage.backing.lead + start)
-        for block, first, last in self._parts(storage.backing, storage.blocks, start, stop):
-            with self.pins.holding("read", block, Mode.READ):
-                copy_bytes(copy.data_ptr() + first - start, storage.backing.address + first, last - first)
-        return copy
+        while True:
+            try:
+                return self._copier.read(storage, start, stop)
+            except torch.OutOfMemoryError:
+                if not self.relieve_gpu():
+                    raise
 
     def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         self.catch_up(storage)
+        if not self.closed:
+            self._check_unmanaged()  # A saver makes one copy after another, with no op between.
         return self._copy_out(storage, start, stop)
 
     def _copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         self._check_alive(storage)
-        outside = storage.outside()
-        copy = empty_storage(
-            stop - start, (storage.backing.lead if outside is None else outside.data_ptr()) + start
-        )
-        if outside is not None:
-            copy_bytes(copy.data_ptr(), outside.data_ptr() + start, stop - start)
-            return copy
-        for block, first, last in self._parts(storage.backing, storage.blocks, start, stop):
-            self.mover.copy_out(block, first, last, copy.data_ptr() + first - start)
-        return copy
+        return self._copier.copy_out(storage, start, stop)
 
     def share(self, storage: PagedStorage, *, on_disk: bool) -> UntypedStorage:
         self._check_alive(storage)
@@ -351,7 +376,7 @@ class Pager:
         for real in (storage.resident, storage.outside(), self.pins.loans.lent(storage)):
             if real is not None:
                 return real
-        if any(block.pins for block in storage.blocks):
+        if storage.is_pinned():
             # Someone is using this very memory, so the values cannot move.
             pin = self.pin("share", [Span(storage, 0, storage.nbytes, Mode.WRITE)])
             real = pin.storages[storage]
@@ -359,7 +384,9 @@ class Pager:
             return real
         if on_disk:
             try:
-                return self._show_on_disk(storage)
+                real = self._copier.show_on_disk(storage)
+                self._shown.add(real)
+                return real
             except TorchspillError:
                 self._adoption_failed = True  # A full disk must not stop the user from saving to another one.
         self.make_ordinary(storage, self.copy_out(storage, 0, storage.nbytes))
@@ -370,37 +397,13 @@ class Pager:
         blocks, storage.blocks, storage.ordinary = storage.blocks, [], values
         if storage.window is not None and storage.window.region is not None:
             storage.window = storage.window_storage = None
-        self.mover.free(storage.backing, blocks)
-        self.shared.add(storage)
-
-    def _show_on_disk(self, storage: PagedStorage) -> UntypedStorage:
-        mover = self.mover
-        for block in storage.blocks:
-            if block.tier != mover.disk.name:
-                if block.is_null():
-                    mover.fetch(block, read=True)
-                    mover.mark_used(block)
-                block.dirty |= not block.stored and block.transfer is None
-                mover.evict(block)
-        for block in storage.blocks:
-            mover.settle(block)
-        storage.backing.exposed = True
-        storage.window = storage.window or Window(storage.backing.padded_bytes)
-        storage.window.show(mover.disk_region(storage.backing))
-        address = storage.window.address + storage.backing.lead
-        # The same object each time, since that is how torch.save finds ties. Pickling for another process
-        # moves it to shared memory.
-        real = None if storage.window_storage is None else storage.window_storage()
-        if real is None or real.data_ptr() != address:
-            real = storage.real_storage(address, storage.nbytes, storage.window)
-            storage.window_storage = weakref.ref(real)
-        self._shown.add(real)
-        return real
+        self._free(storage.backing, blocks)
+        self._share(storage)
 
     # --- Closing ---
 
     def discard(self, storage: PagedStorage) -> None:
-        self.mover.free(storage.backing, storage.blocks)
+        self._free(storage.backing, storage.blocks)
         storage.backing.alive = False
         if (backlog := storage.backlog()) is not None:
             backlog.last = None
@@ -412,15 +415,7 @@ class Pager:
         self.closed = True
         self.forecast.clear()
         self.norms = Norms()
+        if self.gpu is not None:
+            self.gpu.close()
         self.mover.close()
         self.allocator.close()
-
-
-def copy_bytes(target: int, source: int, nbytes: int) -> None:
-    """Large copies go through torch, which uses all of its threads."""
-    if nbytes < MIB:
-        ctypes.memmove(target, source, nbytes)
-        return
-    layout = Layout(torch.uint8, (nbytes,), (1,), 0)
-    with private.without_dispatch():
-        layout.over(private.storage_at(target, nbytes)).copy_(layout.over(private.storage_at(source, nbytes)))

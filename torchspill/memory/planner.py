@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torchspill.memory.schedule import Schedule
-from torchspill.memory.stateful.storage import Mode
+from torchspill.memory.stateful.blocks import Mode
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ def slack_bytes(budget: int) -> int:
     return budget // 8
 
 
-def make_plan(schedule: Schedule, budget: int) -> Plan:
-    horizon = _horizons(schedule, prefetch_bytes(budget))
+def make_plan(schedule: Schedule, budget: int, budget_above: int = 0) -> Plan:
+    """``budget_above`` is that of a faster tier which this one feeds, and so must look further ahead than."""
+    horizon = _horizons(schedule, prefetch_bytes(budget) + prefetch_bytes(budget_above))
     spills, _ = _simulate(schedule, budget)
     if not spills:
         return Plan(horizon, {}, spills)

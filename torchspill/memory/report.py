@@ -1,10 +1,10 @@
 """What a manager has done, as numbers and as text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchspill._sizes import format_size
 from torchspill.memory.pager import Pager
-from torchspill.memory.stateful.storage import Kind
+from torchspill.memory.stateful.blocks import Kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,13 @@ class Stats:
     overhead_bytes: int
     bytes_read: int
     bytes_written: int
+    #: Copied to the GPU and from it.
+    bytes_uploaded: int = 0
+    bytes_downloaded: int = 0
+    #: The part of ``used_bytes["cpu"]`` that is pinned for those copies.
+    page_locked_bytes: int = 0
+    #: The most that unmanaged tensors have been seen to take on the GPU.
+    gpu_overhead_bytes: int = 0
     #: How long compute has waited for the disk.
     stall_seconds: float
     #: Ops, or slices of ops, on paged tensors, and how many of them the schedule had foreseen.
@@ -42,12 +49,12 @@ def collect_stats(pager: Pager) -> Stats:
     managed = dict.fromkeys((kind.value for kind in Kind), 0)
     for storage in () if pager.closed else pager.storages:
         managed[storage.label.kind.value] += storage.nbytes
-    return Stats(
+    stats = Stats(
         budget_bytes={mover.host.name: mover.limit, mover.disk.name: mover.disk.budget},
         peak_bytes={tier.name: tier.peak_bytes for tier in (mover.host, mover.disk)},
         used_bytes={tier.name: tier.used_bytes for tier in (mover.host, mover.disk)},
         managed_bytes=managed,
-        pinned_bytes=pager.pins.nbytes,
+        pinned_bytes=pager.pinned_bytes,
         shared_bytes=0 if pager.closed else sum(storage.nbytes for storage in pager.shared),
         overhead_bytes=pager.allocator.peak_unmanaged,
         bytes_read=mover.transfers.bytes_read,
@@ -58,6 +65,18 @@ def collect_stats(pager: Pager) -> Stats:
         spill_dir=str(mover.disk.folder),
         direct_io=mover.disk.direct,
     )
+    if (gpu := pager.gpu) is None or mover.pinned is None:
+        return stats
+    return replace(
+        stats,
+        budget_bytes={"cuda": gpu.room.limit, **stats.budget_bytes},
+        peak_bytes={"cuda": gpu.room.peak_bytes, **stats.peak_bytes},
+        used_bytes={"cuda": gpu.room.used_bytes, **stats.used_bytes},
+        bytes_uploaded=gpu.bytes_uploaded,
+        bytes_downloaded=gpu.bytes_downloaded,
+        page_locked_bytes=mover.pinned.nbytes,
+        gpu_overhead_bytes=gpu.room.peak_unmanaged,
+    )
 
 
 def format_report(stats: Stats) -> str:
@@ -67,8 +86,12 @@ def format_report(stats: Stats) -> str:
         return f"peak {format_size(stats.peak_bytes[tier])}{within}"
 
     kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in stats.managed_bytes.items() if size)
-    rows = {
-        "managed": kinds or "nothing",
+    rows = {"managed": kinds or "nothing"}
+    if "cuda" in stats.peak_bytes:
+        up, down = format_size(stats.bytes_uploaded), format_size(stats.bytes_downloaded)
+        rows["GPU"] = f"{peak('cuda')}, beside {format_size(stats.gpu_overhead_bytes)} that is not managed"
+        rows["link"] = f"up {up}, down {down}, through {format_size(stats.page_locked_bytes)} of pinned RAM"
+    rows |= {
         "RAM": peak("cpu"),
         "overhead": f"{format_size(stats.overhead_bytes)} beyond that (imports, and the running layer)",
         "disk": f"{peak('disk')} in {stats.spill_dir} ({'direct' if stats.direct_io else 'buffered'} I/O)",

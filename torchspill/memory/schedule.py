@@ -8,7 +8,7 @@ import bisect
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from torchspill.memory.stateful.storage import Mode
+from torchspill.memory.stateful.blocks import Mode
 
 
 class Access(NamedTuple):

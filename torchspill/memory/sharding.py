@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
+from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.parameter import page_gradient_as
-from torchspill.memory.stateful.storage import Kind, Label, storage_of
+from torchspill.memory.stateful.storage import storage_of
 
 
 class Shard(NamedTuple):

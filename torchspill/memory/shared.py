@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from torch import UntypedStorage
 
 from torchspill import _torch_private as private
-from torchspill.memory.stateful.storage import Kind, PagedStorage
+from torchspill.memory.stateful.blocks import Kind
+from torchspill.memory.stateful.storage import PagedStorage
 
 _CHECKED_AT_EACH_END = 12
 
@@ -19,9 +20,9 @@ class SharedStorages:
     def __init__(self) -> None:
         self._waiting: OrderedDict[int, weakref.ref[PagedStorage]] = OrderedDict()
         self._older: Iterator[int] = iter(())
-        self._activation_sizes: dict[int, int] = {}
-        # Saved activations that the model also holds, such as a key-value cache.
-        self.activation_bytes = 0
+        self._activation_sizes: dict[int, tuple[bool, int]] = {}
+        # Saved activations that the model also holds, such as a key-value cache, by whether on a GPU.
+        self.activation_bytes = {False: 0, True: 0}
 
     def __iter__(self) -> Iterator[PagedStorage]:
         return self._live(list(self._waiting))
@@ -32,12 +33,13 @@ class SharedStorages:
         self.remove(key)
         self._waiting[key] = weakref.ref(storage)
         if storage.label.kind is Kind.ACTIVATION:
-            self._activation_sizes[key] = storage.nbytes
-            self.activation_bytes += storage.nbytes
+            self._activation_sizes[key] = storage.on_gpu, storage.nbytes
+            self.activation_bytes[storage.on_gpu] += storage.nbytes
 
     def remove(self, key: int) -> None:
         self._waiting.pop(key, None)
-        self.activation_bytes -= self._activation_sizes.pop(key, 0)
+        on_gpu, nbytes = self._activation_sizes.pop(key, (False, 0))
+        self.activation_bytes[on_gpu] -= nbytes
 
     def find(self, ordinary: UntypedStorage) -> PagedStorage | None:
         key = private.storage_id(ordinary)

@@ -17,6 +17,7 @@ from torchspill.ops.toolchain import (
     BASELINE,
     INSTRUCTION_SETS,
     REFERENCE,
+    Compiler,
     chosen_kernels,
     find_compiler,
     supported_instruction_sets,
@@ -52,11 +53,11 @@ class OpBuilder(ABC):
         self.instruction_set = instruction_set if self.VECTORIZED else "portable"
 
     def is_compatible(self) -> bool:
-        """Whether this CPU can run the op, and it is built or there is a compiler. Builds nothing."""
-        if self.instruction_set not in supported_instruction_sets():
+        """Whether this machine can run the op, and it is built or there is a compiler. Builds nothing."""
+        if self._why_it_cannot_run():
             return False
         with contextlib.suppress(BuildError):
-            return self.is_built() or bool(find_compiler())
+            return self.is_built() or bool(self._compiler())
         return False
 
     def is_built(self) -> bool:
@@ -66,7 +67,7 @@ class OpBuilder(ABC):
         """The library's path. Where the compiler is missing or fails, another compiler's build serves."""
         entry = self._entry()
         try:
-            compiler = find_compiler()
+            compiler = self._compiler()
 
             def compile_to(path: Path) -> None:
                 what = f"the {self.NAME} op ({self.instruction_set})"
@@ -81,8 +82,8 @@ class OpBuilder(ABC):
 
     def load(self) -> Any:
         """The op's library, built if need be. Raises BuildError, with the compiler's message."""
-        if self.instruction_set not in supported_instruction_sets():
-            raise BuildError(f"This CPU cannot run {self.instruction_set}. Leave the instruction set out.")
+        if reason := self._why_it_cannot_run():
+            raise BuildError(reason)
         folder = self._entry().folder
         if folder not in _loaded:
             path = self.build()
@@ -97,6 +98,14 @@ class OpBuilder(ABC):
 
     @abstractmethod
     def _open(self, path: Path) -> Any: ...
+
+    def _why_it_cannot_run(self) -> str | None:
+        if self.instruction_set in supported_instruction_sets():
+            return None
+        return f"This CPU cannot run {self.instruction_set}. Leave the instruction set out."
+
+    def _compiler(self) -> Compiler:
+        return find_compiler()
 
     def _flags(self) -> list[str]:
         return [*FLAGS, *BASELINE, *INSTRUCTION_SETS[self.instruction_set]]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchspill import _torch_private as private
+from torchspill._sizes import ceil_div
 from torchspill.errors import OperandError
 from torchspill.ops import native
 from torchspill.ops.operands import as_non_negative, check_rows, check_tensors, check_vector
@@ -55,7 +56,7 @@ def _forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if kernels is None:
         return _reference(x, weight, eps)
     _check(x, weight)
-    out, (*leading, width) = native.new_output(x.shape, x.dtype), x.shape
+    out, (*leading, width) = native.new_output(x.shape, x.dtype, x.device), x.shape
     kernels._call(
         "rms_norm", x.contiguous(), x.dtype, native.as_floats(weight), out, math.prod(leading), width, eps
     )
@@ -77,10 +78,23 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tens
     kernels = native.kernels_for(RMSNormBuilder, x)
     if kernels is None:
         return _reference_backward(grad, x, weight, eps)
-    grads = native.new_output(x.shape, x.dtype), native.new_output(weight.shape, torch.float32)
-    inputs = grad.contiguous(), x.contiguous(), x.dtype, native.as_floats(weight)
-    kernels._call("rms_norm_backward", *inputs, *grads, math.prod(x.shape[:-1]), x.shape[-1], eps)
-    return grads[0], grads[1].to(weight.dtype)
+    grad_x, rows, width = native.new_output(x.shape, x.dtype, x.device), math.prod(x.shape[:-1]), x.shape[-1]
+    arguments = (
+        "rms_norm_backward",
+        grad.contiguous(),
+        x.contiguous(),
+        x.dtype,
+        native.as_floats(weight),
+        grad_x,
+    )
+    if x.is_cpu:
+        grad_weight = native.new_output(weight.shape, torch.float32)
+        kernels._call(*arguments, grad_weight, rows, width, eps)
+        return grad_x, grad_weight.to(weight.dtype)
+    # Enough to fill a GPU. They depend on the shape alone, so the sum's bits do too.
+    partial_sums = native.new_output((min(ceil_div(rows, 4), 1024), width), torch.float32, x.device)
+    kernels._call(*arguments, partial_sums, len(partial_sums), rows, width, eps)
+    return grad_x, partial_sums.sum(0).to(weight.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: Tensor) -> None:

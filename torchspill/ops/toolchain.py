@@ -53,13 +53,14 @@ def chosen_kernels() -> str:
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
+    remedy: str = INSTALL_A_COMPILER
 
     def __str__(self) -> str:
         return shlex.join(self.command)
 
     def identity(self) -> list[object]:
         """Changes when the compiler does. It is not run, so that a warm load stays quick."""
-        found = [Path(path).resolve() for path in map(_which, self.command) if path is not None]
+        found = [Path(path).resolve() for path in map(which, self.command) if path is not None]
         name = os.path.basename(self.command[0])  # ccache is one file under every compiler's name.
         return [name, self.command[1:], *((str(p), p.stat().st_size, int(p.stat().st_mtime)) for p in found)]
 
@@ -78,10 +79,10 @@ class Compiler:
                 errors="replace",
             )
         except OSError as error:
-            raise BuildError(f"Cannot run the compiler {self}: {error}. {INSTALL_A_COMPILER}") from error
+            raise BuildError(f"Cannot run the compiler {self}: {error}. {self.remedy}") from error
         if done.returncode:
             raise BuildError(
-                f"The compiler {self} failed with status {done.returncode}. {INSTALL_A_COMPILER} "
+                f"The compiler {self} failed with status {done.returncode}. {self.remedy} "
                 f"It said:\n{done.stdout.strip()}"
             )
 
@@ -90,14 +91,14 @@ def find_compiler() -> Compiler:
     setting = os.environ.get("CXX", "").strip()
     if setting:
         try:
-            first, *rest = [setting] if _which(setting) else shlex.split(setting)
+            first, *rest = [setting] if which(setting) else shlex.split(setting)
         except ValueError as error:
             raise BuildError(f"Cannot read CXX={setting!r}: {error}. {INSTALL_A_COMPILER}") from error
-        if (path := _which(first)) is None:
+        if (path := which(first)) is None:
             raise BuildError(f"CXX names the compiler {first!r}, which was not found. {INSTALL_A_COMPILER}")
         return Compiler((path, *rest))
     for name in ("g++", "c++", "clang++", f"{platform.machine()}-conda-linux-gnu-g++"):
-        if (path := _which(name)) is not None:
+        if (path := which(name)) is not None:
             return Compiler((path,))
     raise BuildError(f"No C++ compiler was found. {INSTALL_A_COMPILER}")
 
@@ -108,6 +109,6 @@ def _search_path() -> list[str]:
     return [folder for folder in folders if folder]
 
 
-def _which(name: str) -> str | None:
+def which(name: str) -> str | None:
     path = shutil.which(name, path=os.pathsep.join(_search_path()))
     return None if path is None else os.path.abspath(path)

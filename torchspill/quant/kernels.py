@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchspill.errors import OperandError
-from torchspill.ops import native
+from torchspill.ops import cublas, native
 from torchspill.ops.ggml import GGMLBuilder
+from torchspill.ops.kernels import Kernels
 from torchspill.ops.operands import FLOATS, check_device, check_dtype, check_rows, check_tensors, check_vector
 from torchspill.ops.quantized.codes import tiles
 from torchspill.ops.quantized.weight_only import without_autocast
@@ -43,7 +44,7 @@ def dequantize(qdata: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     return _dequantize_op(qdata, format.name, dtype if dtype in FLOATS else torch.float32).to(dtype)  # type: ignore[no-any-return]
 
 
-def _kernels_for(tensor: Tensor, format: Format) -> native.Kernels | None:
+def _kernels_for(tensor: Tensor, format: Format) -> Kernels | None:
     return native.kernels_for(GGMLBuilder, tensor) if format.planes else None
 
 
@@ -91,12 +92,25 @@ def _matmul(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose:
     if kernels is None:
         return _matmul_reference(x, qdata, bias, name, transpose)
     shape, leading = _checked(x, qdata, bias, format, transpose), x.shape[:-1]
-    out = native.new_output((*leading, shape[not transpose]), x.dtype)
-    inputs = x.contiguous(), x.dtype, math.prod(leading), qdata.contiguous(), format.ggml_id
-    kernels._call(
-        "ggml_matmul", *inputs, *shape, transpose, None if bias is None else native.as_floats(bias), out
-    )
+    blocks = _for_kernel(qdata)
+    if not (x.is_cpu or (transpose and cublas.has_few_rows(x))):
+
+        def fill(first: int, tile: Tensor) -> None:
+            kernels._call("ggml_dequantize", blocks[first:], format.ggml_id, tile.numel(), tile, tile.dtype)
+
+        return cublas.multiply_in_tiles(x, shape, fill, bias, transpose)
+    out = native.new_output((*leading, shape[not transpose]), x.dtype, x.device)
+    inputs = x.contiguous(), x.dtype, math.prod(leading), blocks, format.ggml_id, *shape
+    bias = None if bias is None else native.as_floats(bias)
+    if x.is_cpu:
+        kernels._call("ggml_matmul", *inputs, transpose, bias, out)
+    else:
+        kernels._call("ggml_linear", *inputs, bias, out)
     return out
+
+
+def _for_kernel(qdata: Tensor) -> Tensor:
+    return qdata.contiguous() if qdata.is_cpu else cublas.aligned(qdata)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -126,8 +140,8 @@ def _dequantize(qdata: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     kernels = _kernels_for(qdata, format)
     if kernels is None:
         return _dequantize_reference(qdata, format, dtype)
-    out = native.new_output(dense_shape(qdata, format), dtype)
-    kernels._call("ggml_dequantize", qdata.contiguous(), format.ggml_id, out.numel(), out, dtype)
+    out = native.new_output(dense_shape(qdata, format), dtype, qdata.device)
+    kernels._call("ggml_dequantize", _for_kernel(qdata), format.ggml_id, out.numel(), out, dtype)
     return out
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torchspill.ops import llm_int8_linear, weight_only_linear
 
 from support import MIB, assert_same_bits, python, result_of
-from support.kernels import FLOATS, LAYOUTS, assert_rounded, dense, half_away, packed, random_codes
+from support.kernels import FLOATS, LAYOUTS, assert_rounded, dense, llm_int8_input, packed, random_codes
 
 # Leading dimensions, K and N: each number of rows that has its own kernel, and each kind of remainder.
 SIZES = [
@@ -69,15 +69,6 @@ def test_an_odd_number_of_channels(path):
     for rows, channels, group_size in itertools.product((1, 3, 20), (1, 67), (-1, 64)):
         check_weight_only(((rows,), 131, channels), torch.float32, KINDS[0], group_size, LAYOUTS[0], True)
         check_llm_int8(((rows,), 131, channels), torch.float32, 2.0, LAYOUTS[0], True)
-
-
-def llm_int8_input(x, threshold):
-    """The input that LLM.int8 in effect multiplies by the dequantized weight."""
-    rows = x.detach().float().numpy().reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
-    above = np.abs(rows) > np.float32(threshold)
-    ranges = np.where(above, 0, np.abs(rows)).max(1, keepdims=True, initial=0)
-    codes = half_away(np.divide(127 * rows, ranges, out=np.zeros_like(rows), where=ranges > 0))
-    return torch.from_numpy(np.where(above.any(0), rows, codes * ranges / 127).reshape(x.shape))
 
 
 def check_llm_int8(size, dtype, threshold, layout, with_bias):

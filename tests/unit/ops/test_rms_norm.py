@@ -110,7 +110,7 @@ def test_the_bits_do_not_depend_on_where_the_output_lies(path, monkeypatch):
     def run():
         return [out := rms_norm(*inputs), torch.autograd.grad(out, inputs, out)]
 
-    def placed(shape, dtype):
+    def placed(shape, dtype, device="cpu"):
         spare = torch.full((math.prod(shape) + 1024,), torch.nan, dtype=dtype)
         return (
             spare[(inputs[0].data_ptr() + distance - spare.data_ptr()) % 4096 // 4 :][: math.prod(shape)]

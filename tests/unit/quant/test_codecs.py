@@ -10,7 +10,8 @@ from torchspill.quant import QTensor, quantize
 from torchspill.quant.formats import FORMATS
 
 from support import assert_same_bits
-from support.ggml import BLOCKS, K_QUANTS, LAYOUTS, SIMPLE, decoded, random_blocks
+from support.blocks import BLOCKS, K_QUANTS, SIMPLE, random_blocks
+from support.ggml import LAYOUTS, decoded
 from support.kernels import FLOATS, at_a_cliff, strided
 
 

@@ -18,7 +18,8 @@ from torchspill.quant import QTensor, load_gguf, load_safetensors, quantize, sav
 from torchspill.quant.scaled import quantize_scaled
 
 from support import MIB, assert_same_bits, evict_all, paged, python, result_of
-from support.ggml import BLOCKS, decoded, write_with_gguf
+from support.blocks import BLOCKS
+from support.ggml import decoded, write_with_gguf
 
 PAIRS = {
     "gguf": (save_gguf, lambda path: load_gguf(path)[0]),

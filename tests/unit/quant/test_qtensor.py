@@ -13,7 +13,8 @@ from torchspill.quant.formats import FORMATS
 from torchspill.quant.scaled import quantize_scaled
 
 from support import assert_same_bits
-from support.ggml import decoded, random_blocks
+from support.blocks import random_blocks
+from support.ggml import decoded
 from support.kernels import FLOATS, LAYOUTS, assert_rounded
 
 

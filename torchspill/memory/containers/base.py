@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from torchspill import _gpu
 from torchspill.memory.stateful import StatefulTensor, TensorState
 
 
@@ -22,7 +23,7 @@ class BaseSTContainer(ABC):
         device: torch.device | str | int | None = None,
     ) -> None:
         if device is None:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
+            device = "cuda" if _gpu.is_available() else "cpu"
         self.compute_step_dict = compute_step_dict
         self.total_step = total_step
         self.device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchspill import _gpu
 from torchspill import _torch_private as private
 
 
@@ -14,21 +15,25 @@ class Circumstances(NamedTuple):
     threads: int
     flushes_denormals: bool
     dispatch_keys: Any
+    # On another stream, the op might not find its scalar operands ready.
+    stream: _gpu.Stream | None
 
     @classmethod
-    def now(cls) -> "Circumstances":
-        return cls(torch.get_num_threads(), _flushes_denormals(), private.dispatch_keys())
+    def now(cls, device: torch.device = private.CPU) -> "Circumstances":
+        stream = _gpu.current_stream(device) if _gpu.is_gpu(device) else None
+        return cls(torch.get_num_threads(), _flushes_denormals(), private.dispatch_keys(), stream)
 
     def rounds_like(self, other: "Circumstances") -> bool:
-        return (self.threads, self.flushes_denormals) == (other.threads, other.flushes_denormals)
+        return self._replace(dispatch_keys=None) == other._replace(dispatch_keys=None)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Also hides ops from the modes, autocast and transforms of whatever is running now."""
         current = self.now()
         self._apply_over(current)
+        stream = contextlib.nullcontext() if self.stream is None else _gpu.on_stream(self.stream)
         try:
-            with private.with_dispatch_keys(self.dispatch_keys), private.without_torch_function():
+            with private.with_dispatch_keys(self.dispatch_keys), private.without_torch_function(), stream:
                 yield
         finally:
             current._apply_over(self)

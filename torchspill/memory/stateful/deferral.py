@@ -20,10 +20,11 @@ from torch import Tensor
 
 from torchspill import _torch_private as private
 from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful.blocks import Kind, Label, Mode
 from torchspill.memory.stateful.circumstances import Circumstances
 from torchspill.memory.stateful.kernels import Operand
 from torchspill.memory.stateful.op_facts import Call, facts_of
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, Kind, Label, Mode, PagedStorage
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
 
 # An optimizer takes about a dozen ops to update a tensor. A longer chain keeps too much alive.
 _LONGEST_CHAIN = 32
@@ -43,7 +44,7 @@ class DeferredOp:
         self.done = False
         # Where the result goes, if the op cannot compute straight into it.
         self.result: Operand | None = None
-        self._circumstances = Circumstances.now()
+        self._circumstances = Circumstances.now(operands[0].storage.device)
         self._ranges = deque(kernels.slice_ranges(call, operands, math.prod(operands[0].layout.shape)))
 
     def storages(self) -> list[PagedStorage]:
@@ -104,7 +105,7 @@ class Deferrals:
             return False, None
         try:
             stand_ins = {
-                id(o.wrapper): torch.ones(2, dtype=o.layout.dtype, device=private.CPU) for o in operands
+                id(o.wrapper): torch.ones(2, dtype=o.layout.dtype, device=o.storage.device) for o in operands
             }
             later = call.with_tensors(lambda t: stand_ins[id(t)] if id(t) in stand_ins else t.clone())
             sample = later.run()
@@ -121,9 +122,12 @@ class Deferrals:
         if nbytes < max(SMALLEST_PAGED_BYTES, *(operand.storage.nbytes // 2 for operand in operands)):
             return False, None
         source = operands[0].storage
+        if _only_tensor(sample).device != source.device:
+            return False, None
         # It outlives its pass, so its order of birth there would not name it.
         label = Label(Kind.TEMPORARY, source.label.name, ("deferred", next(self._results)))
-        result = Operand(_only_tensor(sample), source.pager.create(nbytes, label), layout, Mode.OVERWRITE)
+        created = source.pager.create(nbytes, label, 0, source.device)
+        result = Operand(_only_tensor(sample), created, layout, Mode.OVERWRITE)
         wrapper = wrap(result.storage, layout)
         if call.facts.into is not None:
             into = Call(facts_of(call.facts.into), later.args, {**later.kwargs, "out": result.wrapper})
@@ -208,7 +212,7 @@ def _is_worth_deferring(call: Call, operands: Sequence[Operand]) -> bool:
     for _, storage, _, _ in operands:
         if storage.last_deferred() is not None:
             waiting = True
-        elif storage.label.kind is Kind.TEMPORARY and storage.backing.blocks_in_memory:
+        elif storage.label.kind is Kind.TEMPORARY and storage.is_at_hand():
             return False  # It would have to go to the disk and come back.
     return (
         waiting or bool(call.facts.written) or any(o.storage.label.kind in _TRAINING_STATE for o in operands)
@@ -221,7 +225,9 @@ def _can_be_deferred(call: Call, operands: Sequence[Operand]) -> bool:
         # Only integer kernels have errors that depend on the values.
         if not (layout.dtype.is_floating_point and math.prod(layout.shape) > 1):
             return False
-        if storage.pager is not pager or not storage.is_out_of_reach():
+        if storage.pager is not pager or storage.device != operands[0].storage.device:
+            return False
+        if not storage.is_out_of_reach():
             return False
     paged = {id(operand.wrapper) for operand in operands}
     # Fused Adagrad declares its step counts written, and only reads them.

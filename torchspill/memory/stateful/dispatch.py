@@ -11,17 +11,13 @@ from torch import Tensor, UntypedStorage
 from torchspill import _torch_private as private
 from torchspill.errors import TorchspillError
 from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.kernels import Operand, Paged, contiguous_strides, temporary_of
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
-from torchspill.memory.stateful.storage import (
-    SMALLEST_PAGED_BYTES,
-    Kind,
-    Mode,
-    PagedStorage,
-    Pager,
-    storage_of,
-)
+from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors, tensors_in
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, Pager, storage_of
+
+_COPIES = ("_to_copy", "copy_")
 
 
 class Dispatcher:
@@ -30,7 +26,7 @@ class Dispatcher:
     def __init__(self, wrapper_class: type[Tensor]) -> None:
         self._wrapper_class = wrapper_class
         self._routes: dict[Route, Callable[[Call], Any]] = {
-            Route.COMPOSITE: lambda call: private.run_composite(call.facts.op, call.args, call.kwargs),
+            Route.COMPOSITE: self._composite,
             Route.GATHER_SHARDS: lambda call: private.run_cpu_kernel(call.facts.op, call.args, call.kwargs),
             Route.SCATTER_GRADIENTS: self._scatter_gradients,
             Route.VIEW: self._view,
@@ -42,6 +38,7 @@ class Dispatcher:
             Route.COLLECTIVE: self._collective,
             Route.CONCATENATE: self._concatenate,
             Route.COPY: self._copy,
+            Route.NOTHING: lambda call: None,
             Route.KERNEL: self._kernel,
         }
 
@@ -55,6 +52,12 @@ class Dispatcher:
 
     def _is_paged(self, value: object) -> bool:
         return isinstance(value, self._wrapper_class)
+
+    def _composite(self, call: Call) -> Any:
+        """A few, such as the fused RMSNorm, have a kernel of their own on a GPU."""
+        if any(not t.is_cpu and private.has_kernel_on(call.facts.op, t.device) for _, t in call.tensors()):
+            return self._kernel(call)
+        return private.run_composite(call.facts.op, call.args, call.kwargs)
 
     # --- Ops that need no bytes ---
 
@@ -84,7 +87,7 @@ class Dispatcher:
 
     def _set(self, call: Call) -> Any:
         target, *rest = call.args
-        source: Any = rest[0] if rest else UntypedStorage(0, device=private.CPU)
+        source: Any = rest[0] if rest else UntypedStorage(0, device=target.device)
         if not self._is_paged(target):
             storage = storage_of(source)
             with storage.pager.exclusive():
@@ -98,7 +101,9 @@ class Dispatcher:
             private.set_data(target, self.shell_for(target, source))
         else:
             layout = tuple(rest[1:])
-            ordinary = torch.empty(0, dtype=target.dtype, device=private.CPU).set_(source.untyped(), *layout)
+            ordinary = torch.empty(0, dtype=target.dtype, device=target.device).set_(
+                source.untyped(), *layout
+            )
             private.set_data(target, self.shell_for(target, ordinary))
         return target
 
@@ -106,10 +111,15 @@ class Dispatcher:
     def shell_for(self, target: Tensor, source: Tensor) -> Tensor:
         """What the paged ``target`` must point at, to become an alias of ``source``."""
         old = storage_of(target)
-        if not (self._is_paged(source) or private.is_ordinary(source)):
+        with old.pager.exclusive():
+            can_page = self._is_paged(source) or (
+                private.is_ordinary(source) and old.pager.serves(source.device)
+            )
+        if not can_page:
             raise TorchspillError(
                 f"The paged {old.label} cannot be rebound to a {type(source).__name__} on {source.device} "
-                f"with layout {source.layout}: only dense CPU tensors are paged. Call manager.close() first."
+                f"with layout {source.layout}: a manager pages only dense tensors, on the CPU and one CUDA "
+                "device. Call manager.close() first."
             )
         real = private.own_storage(source)
         storage: PagedStorage | None = getattr(real, "paged", None)
@@ -139,35 +149,47 @@ class Dispatcher:
         """Results are paged however small, so that optimizer state is, and then whatever is made from it."""
         source = storage_of(call.args[0])
         pager = source.pager
-        if call.facts.name in ("zeros_like", "new_zeros"):
-            # Only the layout is wanted, and memory that is never touched costs nothing.
-            empty = getattr(torch.ops.aten, call.facts.name.replace("zeros", "empty")).default
-            blank = self._metadata(Call(facts_of(empty), call.args, call.kwargs))
-            result = blank if self._can_page(blank, source) else self._metadata(call)
-        else:
-            result = self._metadata(call)
-        if not self._can_page(result, source):
+        if call.facts.blank and (blank := self._blank(call, source)) is not None:
+            return blank
+        result = self._metadata(call)
+        if not (
+            private.is_ordinary(result)
+            and not _is_pinned(result)
+            and self._can_page(result, result.device, source)
+        ):
             return result
         layout = Layout.of(result)
         with pager.exclusive():
             pager.prepare()
-            if call.facts.blank:
-                return self.wrap(
-                    pager.create(result.untyped_storage().nbytes(), temporary_of(source)), layout
-                )
             storage = pager.adopt(result.untyped_storage(), temporary_of(source))
             del result
             pager.page_if_unshared(storage)
         return self.wrap(storage, layout)
 
+    def _blank(self, call: Call, source: PagedStorage) -> Any:
+        """Takes no memory until it is used. None if it is not to be paged."""
+        options = call.kwargs
+        if options.get("pin_memory") or options.get("layout") not in (None, torch.strided):
+            return None
+        device = torch.empty(0, device=options.get("device") or source.device).device
+        empty = getattr(torch.ops.aten, call.facts.name.replace("zeros", "empty")).default
+        # Only the layout is wanted. Untouched host memory costs nothing, and is quicker than meta.
+        where = {} if device == private.CPU else {"device": torch.device("meta")}
+        like = self._metadata(Call(facts_of(empty), call.args, options | where))
+        if like.is_quantized or not self._can_page(like, device, source):
+            return None
+        with source.pager.exclusive():
+            source.pager.prepare()
+            storage = source.pager.create(like.untyped_storage().nbytes(), temporary_of(source), 0, device)
+        return self.wrap(storage, Layout.of(like))
+
     @staticmethod
-    def _can_page(result: Tensor, source: PagedStorage) -> bool:
+    def _can_page(result: Tensor, device: torch.device, source: PagedStorage) -> bool:
         return (
             not source.pager.closed
-            and private.is_ordinary(result)
+            and source.pager.already_serves(device)
             and result.dim() > 0
             and result.numel() > 0
-            and not result.is_pinned()
             and not _is_an_activation(result, [source])
         )
 
@@ -177,8 +199,18 @@ class Dispatcher:
         lengths = {len(value) for _, value in call.arguments() if isinstance(value, list) and value}
         if len(lengths) != 1:
             return self._kernel(call)
+        if _takes_the_slow_path_on_a_gpu(call):
+            results = private.run_foreach_slowly(call.facts.op, call.args, call.kwargs)
+        else:
+            results = self._one_by_one(call, lengths.pop())
+        if call.facts.needs_version_bump:
+            written = [t for name, t in call.tensors() if name in call.facts.written and not t.is_inference()]
+            torch.autograd.graph.increment_version(written)
+        return results if private.schema(call.facts.op).returns else None
+
+    def _one_by_one(self, call: Call, count: int) -> list[Tensor]:
         results: list[Tensor] = []
-        for index in range(lengths.pop()):
+        for index in range(count):
 
             def pick(name: str, value: Any, index: int = index) -> Any:
                 return value[index : index + 1] if isinstance(value, list) or name == "scalars" else value
@@ -189,10 +221,7 @@ class Dispatcher:
                 if index and call.facts.written:
                     kernels.note_half_done(error, call, f"its first {index} tensors")
                 raise
-        if call.facts.needs_version_bump:
-            written = [t for name, t in call.tensors() if name in call.facts.written and not t.is_inference()]
-            torch.autograd.graph.increment_version(written)
-        return results if private.schema(call.facts.op).returns else None
+        return results
 
     def _collective(self, call: Call) -> Any:
         """DDP joins up to 250 MiB of weights to broadcast them. That buffer is its own, like its buckets."""
@@ -200,7 +229,7 @@ class Dispatcher:
         for _, tensor in call.tensors():
             if self._is_paged(tensor) and (storage := storage_of(tensor)).label.kind is Kind.TEMPORARY:
                 with storage.pager.exclusive():
-                    if not storage.pager.has_room_for(storage.nbytes):
+                    if not storage.pager.has_room_for(storage.nbytes, storage.device):
                         held.append(Layout.of(tensor).over(storage.pager.share(storage, on_disk=False)))
         return self._kernel(call)
 
@@ -212,7 +241,7 @@ class Dispatcher:
         def ordinary(tensor: Tensor) -> Tensor:
             if not self._is_paged(tensor):
                 return tensor
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device=private.CPU).copy_(tensor)
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
         return call.with_tensors(ordinary).run()
 
@@ -226,6 +255,7 @@ class Dispatcher:
             or not (1 <= first.dim() <= 3 and dim in (0, -first.dim()))
             or not all(self._is_paged(part) or private.is_ordinary(part) for part in parts)
             or not all(p.dim() and (p.dtype, p.shape[1:]) == (first.dtype, first.shape[1:]) for p in parts)
+            or any(part.device != first.device for part in parts)
         ):
             return self._kernel(call)
         shape = (sum(len(part) for part in parts), *first.shape[1:])
@@ -233,7 +263,7 @@ class Dispatcher:
             result = first.new_empty(shape)
         else:
             result = torch.empty_strided(
-                shape, contiguous_strides(shape), dtype=first.dtype, device=private.CPU
+                shape, contiguous_strides(shape), dtype=first.dtype, device=first.device
             )
         for target, part in zip(result.split([len(part) for part in parts]), parts, strict=True):
             target.copy_(part)
@@ -266,6 +296,8 @@ class Dispatcher:
         operands, only_paged = self._operands(call)
         if not operands:
             return call.run()
+        if call.facts.name in _COPIES:
+            call = _blocking(call)
         source = operands[0].storage
         page_results = only_paged and not source.pager.closed and call.facts.built_in
         pagers = {operand.storage.pager for operand in operands}
@@ -317,9 +349,9 @@ class Dispatcher:
         source = sources[0]
 
         def adopt(tensor: Tensor) -> Any:
-            if not private.is_ordinary(tensor) or tensor.nbytes < SMALLEST_PAGED_BYTES or tensor.is_pinned():
+            if not private.is_ordinary(tensor) or tensor.nbytes < SMALLEST_PAGED_BYTES or _is_pinned(tensor):
                 return tensor
-            if _is_an_activation(tensor, sources):
+            if _is_an_activation(tensor, sources) or not source.pager.serves(tensor.device):
                 return tensor
             return Paged(
                 source.pager.adopt(tensor.untyped_storage(), temporary_of(source)), Layout.of(tensor)
@@ -343,6 +375,39 @@ def _all_exclusive(pagers: set[Pager]) -> Iterator[None]:
         for pager in sorted(pagers, key=id):
             stack.enter_context(pager.exclusive())
         yield
+
+
+def _is_pinned(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_pinned()
+
+
+def _blocking(call: Call) -> Call:
+    """A copy between devices that went on after its op could find its host memory paged out."""
+    return call.with_arguments(lambda name, value: False if name == "non_blocking" else value)
+
+
+def _takes_the_slow_path_on_a_gpu(call: Call) -> bool:
+    """One odd tensor sends a whole list to slower kernels, which round differently."""
+    lists = [value for _, value in call.arguments() if isinstance(value, list) and tensors_in(value)]
+    if (
+        not lists
+        or lists[0][0].is_cpu
+        or not call.facts.name.startswith("_foreach_")
+        or call.facts.overwrites_self
+    ):
+        return False
+
+    def spacing(tensor: Tensor) -> list[tuple[int, int]]:
+        return [(size, 0 if size == 1 else at) for size, at in zip(tensor.shape, tensor.stride(), strict=True)]
+
+    first = lists[0][0]
+    return not all(
+        (tensor.dtype, tensor.device) == (first.dtype, first.device)
+        and spacing(tensor) == spacing(row[0])
+        and (not tensor.numel() or Layout.of(tensor).is_dense())
+        for row in zip(*lists, strict=True)
+        for tensor in row
+    )
 
 
 def _is_an_activation(result: Tensor, sources: list[PagedStorage]) -> bool:

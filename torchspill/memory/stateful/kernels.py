@@ -8,22 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from torchspill import _gpu
 from torchspill import _torch_private as private
 from torchspill._sizes import KIB
 from torchspill.errors import TorchspillError
+from torchspill.memory.stateful.blocks import Kind, Label, Mode
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
 from torchspill.memory.stateful.slicing import fused_slices, slices
-from torchspill.memory.stateful.storage import (
-    SMALLEST_PAGED_BYTES,
-    Kind,
-    Label,
-    Mode,
-    PagedStorage,
-    Pager,
-    Pin,
-    Span,
-)
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, Pager, Pin, Span
 
 _SMALLEST_DIRECT_RESULT = 256 * KIB
 
@@ -92,7 +85,9 @@ def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
 def _run_whole(call: Call, operands: Sequence[Operand]) -> Any:
     spans = []
     for _, storage, layout, mode in operands:
-        start, stop = (0, storage.nbytes) if call.facts.reads_whole_storage else layout.byte_range()
+        # A collective goes on using its frame, which could then not grow for an op on the rest.
+        whole = call.facts.reads_whole_storage or (storage.on_gpu and call.facts.route is Route.COLLECTIVE)
+        start, stop = (0, storage.nbytes) if whole else layout.byte_range()
         if call.facts.has_out and mode is not Mode.READ:
             # A kernel may grow its output as far as the real storage reaches.
             stop = max(other.layout.byte_range()[1] for other in operands if other.storage is storage)
@@ -113,7 +108,7 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
         reals[id(wrapper)] = layout.over(pinned.real(storage)).requires_grad_(wrapper.requires_grad)
     autocast = private.with_callers_autocast() if call.facts.autocast_inside else contextlib.nullcontext()
     with private.as_in_a_kernel(), autocast:
-        result = call.with_tensors(lambda tensor: reals.get(id(tensor), tensor)).run()
+        result = _run(call.with_tensors(lambda tensor: reals.get(id(tensor), tensor)), operands)
         for real in reals.values() if call.facts.must_be_awaited else ():
             private.wait_for_functional_collective(real)
 
@@ -136,6 +131,16 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
         return tensor
 
     return map_tensors(restore, result)
+
+
+def _run(call: Call, operands: Sequence[Operand]) -> Any:
+    while True:
+        try:
+            return call.run()
+        except torch.OutOfMemoryError:
+            # One that may have drawn random numbers or written something cannot be run again.
+            if not (operands[0].storage.pager.relieve_gpu() and call.facts.repeatable):
+                raise
 
 
 def should_slice(call: Call, operands: Sequence[Operand], page_result: bool) -> bool:
@@ -188,7 +193,7 @@ def _keeps_layout(call: Call, model: Operand) -> bool:
     contiguous = model.layout.stride == contiguous_strides(model.layout.shape)
     return (
         (memory_format is torch.preserve_format or (memory_format is torch.contiguous_format and contiguous))
-        and options.get("device") in (None, private.CPU)
+        and (options.get("device") in (None, private.CPU) or _gpu.is_gpu(options["device"]))
         and options.get("layout") in (None, torch.strided)
         and not options.get("pin_memory")
     )
@@ -225,7 +230,7 @@ def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> An
         part = run_slice(call, operands, start, stop)
         values = part[0] if isinstance(part, list) else part
         if result is None:
-            result = _blank_result(model, values.dtype, page_result)
+            result = _blank_result(model, values, page_result)
         fill(result, start, stop, values)
     return [result] if isinstance(part, list) else result
 
@@ -247,7 +252,7 @@ def _run_into_result(
 ) -> Paged | Tensor:
     """Saves allocating the result and copying it, which is a third of default AdamW's work."""
     assert call.facts.into is not None
-    result = _blank_result(model, run_slice(call, operands, 0, 0).dtype, paged=True)
+    result = _blank_result(model, run_slice(call, operands, 0, 0), paged=True)
     out = result
     if isinstance(result, Paged):
         out = result.storage.shell(result.layout)
@@ -264,7 +269,7 @@ def slice_ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterato
         return iter([(0, numel)])
     if call.facts.fused_optimizer:
         return fused_slices(numel, longest)
-    return slices(numel, longest, torch.get_num_threads())
+    return slices(numel, longest, 1 if operands[0].storage.on_gpu else torch.get_num_threads())
 
 
 def run_slice(call: Call, operands: Sequence[Operand], start: int, stop: int) -> Any:
@@ -277,19 +282,19 @@ def run_slice(call: Call, operands: Sequence[Operand], start: int, stop: int) ->
                 return reals.get(id(tensor), tensor)
             return Layout.of(tensor).flat(start, stop).over(tensor.untyped_storage())
 
-        result = call.with_tensors(cut).run()
+        result = _run(call.with_tensors(cut), operands)
         if call.facts.written:
             result = None
         reals.clear()
     return result
 
 
-def _blank_result(model: Operand, dtype: torch.dtype, paged: bool) -> Paged | Tensor:
-    layout = model.layout._replace(dtype=dtype, offset=0)
+def _blank_result(model: Operand, like: Tensor, paged: bool) -> Paged | Tensor:
+    layout, pager = model.layout._replace(dtype=like.dtype, offset=0), model.storage.pager
     _, nbytes = layout.byte_range()
-    if paged and nbytes >= SMALLEST_PAGED_BYTES:
-        return Paged(model.storage.pager.create(nbytes, temporary_of(model.storage)), layout)
-    return torch.empty_strided(layout.shape, layout.stride, dtype=dtype, device=private.CPU)
+    if paged and nbytes >= SMALLEST_PAGED_BYTES and pager.serves(like.device):
+        return Paged(pager.create(nbytes, temporary_of(model.storage), 0, like.device), layout)
+    return torch.empty_strided(layout.shape, layout.stride, dtype=like.dtype, device=like.device)
 
 
 def fill(result: Paged | Tensor, start: int, stop: int, values: Tensor) -> None:

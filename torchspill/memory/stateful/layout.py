@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
     def over(self, storage: UntypedStorage) -> Tensor:
         """An ordinary tensor with this layout."""
-        tensor = torch.empty(0, dtype=self.dtype, device=private.CPU)
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.stride)  # type: ignore[call-overload]
         if self.conj:
             private.set_conj(tensor, True)

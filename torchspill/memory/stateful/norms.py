@@ -13,11 +13,12 @@ from torch import Tensor
 
 from torchspill.errors import TorchspillError
 from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.circumstances import Circumstances
 from torchspill.memory.stateful.kernels import Operand
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.op_facts import Call, OpFacts, map_tensors
-from torchspill.memory.stateful.storage import Kind, Mode, PagedStorage
+from torchspill.memory.stateful.storage import PagedStorage
 
 _QUESTIONS_KEPT = 4
 
@@ -57,7 +58,10 @@ class Norms:
         _, storage, layout, _ = operands[0]
         if storage.label.kind is not Kind.GRADIENT or len(call.tensors()) != 1:
             return None
-        question, now = _Question(call.facts, layout, call.args[1:], call.kwargs), Circumstances.now()
+        question, now = (
+            _Question(call.facts, layout, call.args[1:], call.kwargs),
+            Circumstances.now(storage.device),
+        )
         habit = self._habits.setdefault(storage.label.role, _Habit())
         if habit.writes:
             habit.due, habit.writes, habit.asked = habit.writes, 0, []
@@ -96,4 +100,4 @@ def _answer(question: _Question, storage: PagedStorage) -> _Answer | None:
     except (RuntimeError, IndexError):  # The question was a bad one, and raised when it was asked.
         return None
     is_scalar = (value[0] if isinstance(value, list) else value).numel() == 1
-    return _Answer(question, Circumstances.now(), value) if is_scalar else None
+    return _Answer(question, Circumstances.now(storage.device), value) if is_scalar else None

@@ -26,6 +26,7 @@ class Route(Enum):
     COLLECTIVE = auto()  # Goes on using its operands after it returns.
     CONCATENATE = auto()
     COPY = auto()
+    NOTHING = auto()  # record_stream: the manager follows every stream that uses a frame.
     KERNEL = auto()
 
     __hash__ = object.__hash__
@@ -81,6 +82,8 @@ class OpFacts:
     # A collective whose wait goes by the real storage, which a later op would not have.
     must_be_awaited: bool = False
     needs_version_bump: bool = False
+    # Whether it can be run again after it has failed to allocate.
+    repeatable: bool = False
 
 
 @functools.cache
@@ -107,15 +110,19 @@ def facts_of(op: private.Op) -> OpFacts:
     scalar_first = str(schema.arguments[0].type) == "number"
     fused = name in _FUSED_OPTIMIZERS
     stem = name.removeprefix("_foreach_").removesuffix("_")
+    # A scalar to the power of a tensor is contiguous, whatever the tensor's layout.
+    elementwise = fused or (stem in _ELEMENTWISE and not (stem == "pow" and scalar_first))
+    written = declared | (
+        _UNDECLARED_WRITES if "batch_norm" in name and "backward" not in name else frozenset()
+    )
     return OpFacts(
         op,
         name,
         _route(op, name, has_out),
         arguments,
-        declared | (_UNDECLARED_WRITES if "batch_norm" in name and "backward" not in name else frozenset()),
+        written,
         built_in=namespace == "aten",
-        # A scalar to the power of a tensor is contiguous, whatever the tensor's layout.
-        elementwise=fused or (stem in _ELEMENTWISE and not (stem == "pow" and scalar_first)),
+        elementwise=elementwise,
         into=_out_variant(op) if name in _ELEMENTWISE else None,
         fused_optimizer=fused,
         norm=name in _NORMS and not has_out,
@@ -125,6 +132,7 @@ def facts_of(op: private.Op) -> OpFacts:
         reads_whole_storage="as_strided" in name,
         autocast_inside=name in _AUTOCAST_INSIDE,
         needs_version_bump=name.startswith("_foreach_") and not private.bumps_versions_itself(op),
+        repeatable=(elementwise or not written) and torch.Tag.nondeterministic_seeded not in op.tags,
     )
 
 
@@ -160,7 +168,9 @@ def _route(op: private.Op, name: str, has_out: bool) -> Route:
         return Route.FACTORY
     if name.startswith(("_foreach_", "_amp_foreach_")) or name in _FUSED_OPTIMIZERS:
         return Route.LIST if len(private.schema(op).returns) <= 1 else Route.KERNEL
-    return {"cat": Route.CONCATENATE, "copy_": Route.COPY}.get(name, Route.KERNEL)
+    return {"cat": Route.CONCATENATE, "copy_": Route.COPY, "record_stream": Route.NOTHING}.get(
+        name, Route.KERNEL
+    )
 
 
 class Call:

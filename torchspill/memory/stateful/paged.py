@@ -1,4 +1,4 @@
-"""The paged tensor: a handle that looks like a CPU tensor, and fetches its bytes for each op."""
+"""The paged tensor: a handle that looks like an ordinary tensor, and fetches its bytes for each op."""
 
 import copy
 from collections.abc import Callable
@@ -9,9 +9,10 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch_private as private
 from torchspill.errors import TorchspillError
+from torchspill.memory.stateful.blocks import Kind
 from torchspill.memory.stateful.dispatch import Dispatcher
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.storage import Kind, PagedStorage, storage_of
+from torchspill.memory.stateful.storage import PagedStorage, storage_of
 
 _OWN_ATTRIBUTES = ("_exportable", "_exported", "_is_param")
 
@@ -59,13 +60,18 @@ class PagedTensor(Tensor):
     def data_ptr(self) -> int:
         """An address with the current values, good until the next op on the tensor; or a named error."""
         storage = storage_of(self)
+        if storage.on_gpu and storage.resident is None and private.called_to_flatten_an_rnn():
+            return (
+                0  # It leaves weights that seem to overlap as they are, and cuDNN joins them for each call.
+            )
         exportable = self._exportable or storage.label.kind is Kind.TEMPORARY
         if storage.resident is None and not storage.pager.closed and not exportable:
             raise TorchspillError(
                 f"The {storage.label} is paged, so it has no address. Code that takes raw pointers must run "
                 "inside `with manager.resident(tensor):`. To save it, use state_dict() or detach()."
             )
-        alias = self._alias(on_disk=True)
+        # On a GPU, it is savers that ask about a state dict, and kernels about anything else.
+        alias = self._alias(on_disk=self._exportable or not storage.on_gpu)
         # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
         if storage.ordinary is not None:
             self._exported = alias
@@ -86,6 +92,8 @@ class PagedTensor(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         """Shares memory with the tensor, as ever, so the tensor is not paged while the array lives."""
+        if not self.is_cpu:
+            return self._ordinary_copy().requires_grad_(self.requires_grad).numpy(force=force)
         return self._alias(on_disk=False).requires_grad_(self.requires_grad).numpy(force=force)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
@@ -181,7 +189,8 @@ def copy_of(layout: Layout, read: Callable[[int, int], UntypedStorage]) -> Tenso
 def clone_storage(storage: PagedStorage) -> PagedStorage:
     as_bytes = Layout(torch.uint8, (storage.nbytes,), (1,), 0)
     with storage.pager.exclusive():
-        clone = storage.pager.create(storage.nbytes, storage.label._replace(kind=Kind.TEMPORARY, role=None))
+        label = storage.label._replace(kind=Kind.TEMPORARY, role=None)
+        clone = storage.pager.create(storage.nbytes, label, 0, storage.device)
     wrap(clone, as_bytes).copy_(wrap(storage, as_bytes))
     return clone
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
+from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, wrap
-from torchspill.memory.stateful.storage import ALIGNMENT, Kind, Label, Pager, storage_of
+from torchspill.memory.stateful.storage import Pager, lead_of, storage_of
 
 
 class PagedParameter(PagedTensor, nn.Parameter):  # type: ignore[misc]
@@ -89,7 +90,7 @@ def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
         if storage.label.kind is Kind.TEMPORARY:
             with storage.pager.exclusive():
                 storage.pager.relabel(storage, label)
-    elif private.is_ordinary(gradient) and not pager.closed and not _is_in_a_bucket(gradient):
+    elif private.is_ordinary(gradient) and _can_take(pager, gradient) and not _is_in_a_bucket(gradient):
         layout = Layout.of(gradient)
         # FSDP2 cuts a layer's gradients from one buffer, which could be freed only all at once.
         cut_out = gradient is not parameter.grad and layout.is_dense()
@@ -97,7 +98,8 @@ def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
             pager.prepare()
             pager.deferrals.run_overdue()
             if cut_out:
-                storage = pager.create(gradient.nbytes, label, gradient.data_ptr() % ALIGNMENT)
+                lead = lead_of(gradient.data_ptr(), gradient.device)
+                storage = pager.create(gradient.nbytes, label, lead, gradient.device)
                 with torch.no_grad():
                     paged = wrap(storage, layout._replace(offset=0)).copy_(gradient)
             else:
@@ -106,6 +108,10 @@ def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
             parameter.grad = paged
         else:
             private.set_local_part(parameter.grad, paged)
+
+
+def _can_take(pager: Pager, gradient: Tensor) -> bool:
+    return not pager.closed and pager.already_serves(gradient.device)
 
 
 def _is_in_a_bucket(gradient: Tensor) -> bool:

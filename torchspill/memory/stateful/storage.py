@@ -9,18 +9,21 @@ A PagedStorage stands for one torch storage, and all of its views share it. Its 
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
 - Behind a *window* onto the spill file, while the storage that a saver was given lives.
 
+On a GPU, ops use *frames*, which cache blocks. A block that an op has written is only in its frame, until
+it is downloaded. A window then serves only the saver, until the next op.
+
 Blocks may be behind the program by some deferred ops. See Note [Deferred ops].
 
 Note [Alignment]
 Matrix-vector kernels round differently when a matrix is not aligned, as weights mapped from a file often
 are not. So wherever a storage's bytes go, their address stays the same modulo ALIGNMENT.
+CUDA chooses its kernels by alignment too, up to that of its allocator.
 """
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -28,15 +31,8 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch_private as private
 from torchspill._libc import PAGE
-from torchspill._sizes import round_up
-from torchspill.errors import StateError
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Label, Mode
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.ledger import Ledger
-from torchspill.memory.stateful.state import TensorState
-from torchspill.memory.stateful.tensor import StatefulTensor
-from torchspill.memory.tiers.disk import DiskRegion
-from torchspill.memory.tiers.host import HostRegion
-from torchspill.memory.tiers.transfers import Transfer
 from torchspill.memory.tiers.window import Window
 
 if TYPE_CHECKING:
@@ -45,92 +41,11 @@ if TYPE_CHECKING:
 
 # Paging anything smaller than a page cannot save memory.
 SMALLEST_PAGED_BYTES = PAGE
-ALIGNMENT = 64
+ALIGNMENT, _GPU_ALIGNMENT = 64, 512
 
 
-class Mode(IntEnum):
-    """What an op does with bytes. OVERWRITE needs no read from disk. FREE is their death, in a schedule."""
-
-    READ = 0
-    WRITE = 1
-    OVERWRITE = 2
-    FREE = 3
-
-
-class Kind(Enum):
-    PARAMETER = "parameter"
-    BUFFER = "buffer"
-    GRADIENT = "gradient"
-    OPTIMIZER_STATE = "optimizer state"
-    ACTIVATION = "activation"
-    TEMPORARY = "temporary"
-
-
-class Label(NamedTuple):
-    """``name`` is for people. ``role`` is for the schedule; the pager makes one up where it is None."""
-
-    kind: Kind
-    name: str
-    role: Hashable = None
-
-    def __str__(self) -> str:
-        if self.kind in (Kind.PARAMETER, Kind.BUFFER):
-            return f"{self.kind.value} {self.name!r}"
-        return f"{self.kind.value} of {self.name!r}"
-
-
-@dataclass(eq=False, slots=True)
-class Backing:
-    """What the blocks of one storage share. It outlives the storage until the pager has freed them."""
-
-    label: Label
-    nbytes: int
-    # The bytes of the regions that come before the storage's first. See Note [Alignment].
-    lead: int = 0
-    memory: HostRegion | None = None
-    disk: DiskRegion | None = None
-    blocks_in_memory: int = 0
-    # Raw writes may arrive through a window, so a read ahead of the next op could be stale.
-    exposed: bool = False
-    alive: bool = True
-    # Norms that were taken ahead of time. Whatever may change the values drops them.
-    norms: list[Any] | None = None
-
-    @property
-    def padded_bytes(self) -> int:
-        return round_up(self.lead + self.nbytes, PAGE)
-
-    @property
-    def address(self) -> int:
-        """Of the storage's first byte, while any of its blocks is in memory."""
-        return 0 if self.memory is None else self.memory.address + self.lead
-
-
-class Block(StatefulTensor):
-    """A page-aligned range of a storage: the unit that is fetched and evicted. Only its pager moves it."""
-
-    def __init__(self, backing: Backing, index: int, start: int, size: int, ledger: Ledger) -> None:
-        super().__init__(None, TensorState.FREE, ledger=ledger)
-        self.backing = backing
-        self.index = index
-        self.start = start
-        self.size = size
-        # The same range, as bytes of the storage: without the lead and the padding.
-        self.byte_range = (max(start - backing.lead, 0), min(start + size - backing.lead, backing.nbytes))
-        self.pins = 0
-        self.dirty = False
-        self.stored = False
-        self.transfer: Transfer | None = None
-
-    @property
-    def role(self) -> Hashable:
-        return self.backing.label.role, self.index
-
-    def place(self, tier: str) -> None:
-        self._enter(TensorState.COMPUTE if self.pins else TensorState.HOLD, tier, self.size)
-
-    def _required_payload(self, purpose: str) -> Tensor:
-        raise StateError(f"{purpose}: a block's bytes are reached only through its paged tensor.")
+def lead_of(address: int, device: torch.device) -> int:
+    return address % (ALIGNMENT if device == private.CPU else _GPU_ALIGNMENT)
 
 
 class Backlog:
@@ -171,19 +86,41 @@ class PagedStorage:
     def label(self) -> Label:
         return self.backing.label
 
+    @property
+    def device(self) -> torch.device:
+        return self.backing.device
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.backing.on_gpu
+
+    def parts(self, start: int, stop: int) -> list[tuple[Block, int, int]]:
+        """Each block that holds some of bytes ``start`` to ``stop``, and which of them."""
+        if start == stop:
+            return []
+        first, last = ((self.backing.lead + at) // self.pager.block_bytes for at in (start, stop - 1))
+        blocks = self.blocks[first : last + 1]
+        return [(b, max(start, b.byte_range[0]), min(stop, b.byte_range[1])) for b in blocks]
+
+    def is_pinned(self) -> bool:
+        return any(block.pins or (block.frame is not None and block.frame.pins) for block in self.blocks)
+
+    def is_at_hand(self) -> bool:
+        """Whether some of it is where it computes."""
+        if self.on_gpu:
+            return any(block.frame is not None for block in self.blocks)
+        return self.backing.blocks_in_memory > 0
+
     def outside(self) -> UntypedStorage | None:
         """The real storage, if the values are not in blocks."""
-        if self.ordinary is not None or self.window_storage is None:
+        if self.ordinary is not None or self.window_storage is None or self.on_gpu:
             return self.ordinary
         return self.window_storage()
 
     def is_out_of_reach(self) -> bool:
         """Whether only ops can touch the values: no alias, saver or collective has their address."""
         return (
-            self.outside() is None
-            and self.repointed is None
-            and self.backing.alive
-            and not any(block.pins for block in self.blocks)
+            self.outside() is None and self.repointed is None and self.backing.alive and not self.is_pinned()
         )
 
     def backlog(self) -> Backlog | None:
@@ -194,9 +131,11 @@ class PagedStorage:
         backlog = self.backlog()
         return None if backlog is None or backlog.last is None or backlog.last.done else backlog.last
 
-    def real_storage(self, address: int, nbytes: int, owner: object) -> UntypedStorage:
+    def real_storage(
+        self, address: int, nbytes: int, owner: object, device: torch.device | None = None
+    ) -> UntypedStorage:
         """A torch storage that leads back to this one."""
-        storage = private.storage_at(address, nbytes, owner)
+        storage = private.storage_at(address, nbytes, owner, device or self.device)
         storage.paged = self  # type: ignore[attr-defined]
         return storage
 
@@ -238,10 +177,10 @@ def storage_of(wrapper: Tensor) -> PagedStorage:
     return private.own_storage(wrapper).paged  # type: ignore[attr-defined,no-any-return]
 
 
-def empty_storage(nbytes: int, aligned_like: int) -> UntypedStorage:
+def empty_storage(nbytes: int, aligned_like: int, device: torch.device = private.CPU) -> UntypedStorage:
     """An ordinary storage whose address is aligned as the given one is."""
-    lead = aligned_like % ALIGNMENT
-    storage = UntypedStorage(lead + nbytes, device=private.CPU)
+    lead = lead_of(aligned_like, device)
+    storage = UntypedStorage(lead + nbytes, device=device)
     if lead:
         storage = storage[lead:]
         storage.owner = None  # type: ignore[attr-defined]  # Like the other storages that are made here.
@@ -263,6 +202,9 @@ class Pin:
 
     blocks: dict[Block, Mode]
     storages: dict[PagedStorage, UntypedStorage] = field(default_factory=dict)
+    # Of each storage on a GPU: all of its blocks, and the frame that holds those in use.
+    wholes: dict[Backing, list[Block]] = field(default_factory=dict)
+    frames: dict[Backing, Frame] = field(default_factory=dict)
     # Blocks whose read was skipped: they hold nothing until the op has succeeded.
     unread: list[Block] = field(default_factory=list)
     # The collective that is still using the blocks, and whether waiting for it is safe.
@@ -289,9 +231,17 @@ class Pager(Protocol):
         """Frees what has died."""
 
     def is_spilling(self) -> bool:
-        """Whether a model has run, and some blocks are only on disk."""
+        """Whether a model has run, and some blocks have had to leave the device that computes."""
 
-    def has_room_for(self, nbytes: int) -> bool:
+    def serves(self, device: torch.device) -> bool:
+        """Whether it can page a tensor on this device. It takes the first GPU that it is asked about."""
+
+    def already_serves(self, device: torch.device) -> bool: ...
+
+    def relieve_gpu(self) -> bool:
+        """Evicts, after an out-of-memory error. False if nothing could go."""
+
+    def has_room_for(self, nbytes: int, device: torch.device) -> bool:
         """Whether a storage of this size could be pinned, with room left for ops to run beside it."""
 
     def note_progress(self) -> None:
@@ -306,7 +256,9 @@ class Pager(Protocol):
     def unpin(self, pin: Pin, succeeded: bool) -> None:
         """Lets them go, as soon as nothing refers to the pin's storages."""
 
-    def create(self, nbytes: int, label: Label, lead: int = 0) -> PagedStorage:
+    def create(
+        self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
+    ) -> PagedStorage:
         """A storage of zeros."""
 
     def clear(self, storage: PagedStorage) -> None:

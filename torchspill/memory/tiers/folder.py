@@ -1,9 +1,8 @@
 """Chooses the spill folder."""
 
 import os
+import re
 from pathlib import Path
-
-import psutil
 
 from torchspill._user_cache import user_cache_folder
 
@@ -15,11 +14,14 @@ def is_in_ram(folder: Path) -> bool:
 
 
 def file_system_of(folder: Path) -> str | None:
-    real = folder.resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
     # Of mounts on one point, the last hides the others.
-    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return None if deepest is None else deepest.fstype
+    kinds = {}
+    for line in Path("/proc/self/mounts").read_bytes().splitlines():
+        _, point, kind, *_ = line.split(b" ")
+        unescaped = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), point)
+        kinds[Path(os.fsdecode(unescaped))] = os.fsdecode(kind)
+    real = folder.resolve()
+    return next((kinds[path] for path in (real, *real.parents) if path in kinds), None)
 
 
 def default_folder() -> Path:

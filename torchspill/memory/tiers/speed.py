@@ -20,7 +20,10 @@ class Speed(NamedTuple):
 
 
 def measure_speed(file: SpillFile, most_bytes: int, seconds: float) -> Speed:
-    """Writes for up to ``seconds``, and reads that back."""
+    """Fills the file for up to ``seconds``, and then times writing that again, and reading it back.
+
+    Training rewrites the same extents, and a first write can be many times slower.
+    """
     buffer = HostTier(_TRANSFER_BYTES).reserve(_TRANSFER_BYTES).buffer(0, _TRANSFER_BYTES)
     buffer[:] = os.urandom(MIB) * (_TRANSFER_BYTES // MIB)  # Some file systems compress.
     start, nbytes = time.perf_counter(), 0
@@ -28,6 +31,10 @@ def measure_speed(file: SpillFile, most_bytes: int, seconds: float) -> Speed:
         file.grow(nbytes + _TRANSFER_BYTES)
         file.write(nbytes, buffer)
         nbytes += _TRANSFER_BYTES
+    file.drop_cache()
+    start = time.perf_counter()
+    for offset in range(0, nbytes, _TRANSFER_BYTES):
+        file.write(offset, buffer)
     file.drop_cache()
     written = time.perf_counter()
     for offset in range(0, nbytes, _TRANSFER_BYTES):

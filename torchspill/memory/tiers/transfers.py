@@ -1,11 +1,13 @@
 """Copies between host memory and a slower tier, on background threads."""
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Lock
 
+from torchspill._gpu import Event
 from torchspill.memory.tiers.base import Region
 
 _THREADS_EACH_WAY = 2
@@ -55,13 +57,18 @@ class Transfers:
         self._writers = ThreadPoolExecutor(_THREADS_EACH_WAY, "torchspill-write")
         self._finished: SimpleQueue[Transfer] = SimpleQueue()
 
-    def read(self, region: Region, offset: int, target: memoryview, subject: object) -> Transfer:
-        self.bytes_read += len(target)
-        return self._start(self._readers, Transfer(lambda: region.read(offset, target), False, subject))
+    def read(self, region: Region, offset: int, targets: list[memoryview], subject: object) -> Transfer:
+        self.bytes_read += sum(map(len, targets))
+        copy = functools.partial(_copy, region.read, offset, targets, None)
+        return self._start(self._readers, Transfer(copy, False, subject))
 
-    def write(self, region: Region, offset: int, source: memoryview, subject: object) -> Transfer:
-        self.bytes_written += len(source)
-        return self._start(self._writers, Transfer(lambda: region.write(offset, source), True, subject))
+    def write(
+        self, region: Region, offset: int, sources: list[memoryview], subject: object, after: Event | None
+    ) -> Transfer:
+        """``after`` is the download that is still filling the sources."""
+        self.bytes_written += sum(map(len, sources))
+        copy = functools.partial(_copy, region.write, offset, sources, after)
+        return self._start(self._writers, Transfer(copy, True, subject))
 
     def wait(self, transfer: Transfer) -> None:
         if not transfer.done:
@@ -82,6 +89,16 @@ class Transfers:
         except RuntimeError:  # The interpreter is exiting, and an atexit handler may still want to save.
             _run_and_report(transfer, self._finished)
         return transfer
+
+
+def _copy(
+    move: Callable[[int, memoryview], None], offset: int, buffers: list[memoryview], after: Event | None
+) -> None:
+    if after is not None:
+        after.synchronize()
+    for buffer in buffers:
+        move(offset, buffer)
+        offset += len(buffer)
 
 
 def _run_and_report(transfer: Transfer, finished: SimpleQueue[Transfer]) -> None:

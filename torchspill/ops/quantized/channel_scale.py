@@ -34,7 +34,7 @@ def _scale(x: Tensor, scales: Tensor) -> Tensor:
     if kernels is None:
         return _reference(x, scales)
     _check(x, scales)
-    out, sizes = native.new_output(x.shape, x.dtype), (math.prod(x.shape[:-1]), x.shape[-1])
+    out, sizes = native.new_output(x.shape, x.dtype, x.device), (math.prod(x.shape[:-1]), x.shape[-1])
     kernels._call(_OP, x.contiguous(), x.dtype, native.as_floats(scales), out, *sizes)
     return out
 

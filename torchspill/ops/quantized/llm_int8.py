@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchspill.ops import native
+from torchspill.ops import cublas, native
+from torchspill.ops.kernels import Kernels
 from torchspill.ops.operands import as_non_negative
 from torchspill.ops.quantized import weight_only
 from torchspill.ops.quantized.codes import Codes, QuantizedLinearBuilder, round_half_away, tiles
@@ -79,14 +80,34 @@ def _multiply_outliers(rows: Tensor, outliers: Tensor, weight: Codes, bias: Tens
     return weight_only.multiply(rows[:, columns].float(), gathered, bias)
 
 
+def _multiply_rounded(
+    kernels: Kernels, rows: Tensor, outliers: Tensor, threshold: float, weight: Codes
+) -> Tensor:
+    """On a GPU, in float32."""
+    codes = cublas.blank_int8_rows(len(rows), weight.columns, rows.device)
+    steps = native.new_output((len(rows), 1), torch.float32, rows.device)
+    kernels._call(
+        "quantize_rows", rows, rows.dtype, *rows.shape, outliers, threshold, codes, codes.shape[1], steps
+    )
+    return (cublas.multiply_int8(codes, weight.codes)[: len(rows)] * steps).mul_(weight.scales.float())
+
+
 def _linear(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor, threshold: float) -> Tensor:
     weight = _checked(x, codes, bias, scale)
     kernels = native.kernels_for(QuantizedLinearBuilder, x)
-    if kernels is None or weight.columns > _MOST_COLUMNS_FOR_INT32:
+    if (
+        kernels is None
+        or weight.columns > _MOST_COLUMNS_FOR_INT32
+        or not (x.is_cpu or x.numel() * weight.channels)
+    ):
         return _reference(x, weight, bias, threshold)
-    rows, outliers = _as_rows(x), native.new_output((weight.columns,), torch.bool)
+    rows, outliers = _as_rows(x), native.new_output((weight.columns,), torch.bool, x.device)
     kernels._call("find_outliers", rows, x.dtype, *rows.shape, threshold, outliers)
     addend = _multiply_outliers(rows, outliers, weight, bias)
+    if not x.is_cpu:
+        product = _multiply_rounded(kernels, rows, outliers, threshold, weight)
+        out = native.new_output((*x.shape[:-1], weight.channels), x.dtype, x.device)
+        return out.copy_((product if addend is None else product.add_(addend)).view(out.shape))
     addend_stride = weight.channels if addend is not None and addend.dim() == 2 else 0
     out = native.new_output((*x.shape[:-1], weight.channels), x.dtype)
     quantized = weight.for_kernel()[:4]

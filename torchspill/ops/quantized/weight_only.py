@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchspill.errors import OperandError, OptionError
-from torchspill.ops import native
+from torchspill.ops import cublas, native
+from torchspill.ops.kernels import Kernels
 from torchspill.ops.operands import check_device, check_rows, check_tensors, check_vector
 from torchspill.ops.quantized.codes import (
     Codes,
@@ -95,10 +96,23 @@ def multiply(x: Tensor, weight: Codes, bias: Tensor | None) -> Tensor:
     kernels = native.kernels_for(QuantizedLinearBuilder, x)
     if kernels is None:
         return reference(x, weight, bias)
-    out = native.new_output((*x.shape[:-1], weight.channels), x.dtype)
+    if not (x.is_cpu or cublas.has_few_rows(x)):
+        return _multiply_in_tiles(kernels, x, weight, bias, transpose=True)
+    out = native.new_output((*x.shape[:-1], weight.channels), x.dtype, x.device)
     bias = None if bias is None else native.as_floats(bias)
     kernels._call(_OP, x.contiguous(), x.dtype, math.prod(x.shape[:-1]), *weight.for_kernel(), bias, out)
     return out
+
+
+def _multiply_in_tiles(
+    kernels: Kernels, x: Tensor, weight: Codes, bias: Tensor | None, transpose: bool
+) -> Tensor:
+    quantized = weight.for_kernel()
+
+    def decode(first: int, tile: Tensor) -> None:
+        kernels._call("weight_tile", *quantized, first, len(tile), tile, tile.dtype)
+
+    return cublas.multiply_in_tiles(x, (weight.channels, weight.columns), decode, bias, transpose)
 
 
 def _linear(x: Tensor, codes: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
@@ -129,6 +143,8 @@ def _input_gradient(grad: Tensor, *quantized: Any) -> Tensor:
     if kernels is None:
         return _input_gradient_reference(grad, *quantized)
     weight = _checked_for_gradient(grad, *quantized)
+    if not grad.is_cpu:
+        return _multiply_in_tiles(kernels, grad, weight, None, transpose=False)
     shape = (*grad.shape[:-1], weight.columns)
     out, rows = native.new_output(shape, grad.dtype), math.prod(shape[:-1])
     kernels._call(

@@ -82,10 +82,11 @@ def _quantize(x: Tensor, algo: str, group_size: int, pack: bool) -> tuple[Tensor
     kernels = native.kernels_for(QuantizedLinearBuilder, x)
     if kernels is None or not x.numel():
         return _quantize_reference(x, algo, group_size, pack)
-    codes, scales = native.new_output(codes_shape, torch.int8), native.new_output(scales_shape, torch.float32)
+    codes = native.new_output(codes_shape, torch.int8, x.device)
+    scales = native.new_output(scales_shape, torch.float32, x.device)
     weight = Codes(codes, scales, group_size, pack)
-    channels_first = x.t().is_contiguous()  # As in linear.weight.t().
-    source = x.t() if channels_first else x.contiguous()
+    channels_first = x.t().is_contiguous() or not x.is_cpu  # As in linear.weight.t().
+    source = (x.t() if channels_first else x).contiguous()
     kernels._call(
         "weight_quantize", source, x.dtype, channels_first, *weight.for_kernel(), _LARGEST_CODE[algo]
     )
@@ -132,7 +133,7 @@ def _dequantize(x: Tensor, scale: Tensor, algo: str, out_dtype: torch.dtype, gro
         for tile in tiles(weight.channels, weight.columns):
             out[:, tile] = weight.dense(tile).t()
     else:
-        out = native.new_output((weight.columns, weight.channels), out_dtype)
+        out = native.new_output((weight.columns, weight.channels), out_dtype, x.device)
         kernels._call("weight_dequantize", *weight.for_kernel(), out, out_dtype)
     return out
 

@@ -10,7 +10,7 @@ using ggml::Byte;
 template <class Block>
 __attribute__((noinline)) void decode_blocks(const Byte* block, int64_t size, float* to) {
   for (float* end = to + size; to != end; to += Block::kSize, block += Block::kBytes) {
-    Block::decode(block, [=](int at, Floats values) INLINED { store(to + at, values, kWhole); });
+    ggml::decode<Block>(block, [=](int at, Floats values) INLINED { store(to + at, values, kWhole); });
   }
 }
 
@@ -86,7 +86,7 @@ INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Block
           }
         } else {
           int emitted = 0;
-          Block::decode(block, [&](int at, Floats values) INLINED {
+          ggml::decode<Block>(block, [&](int at, Floats values) INLINED {
             UNROLL for (int r = 0; r < kRows; ++r) {
               Floats& sum = held[c][r][emitted % kChains];
               sum = multiply_add(values, load(part + r * x_stride + at, kWhole), sum);

@@ -1,6 +1,6 @@
-// GGML's block formats. quant/formats.py describes the same layouts.
+// GGML's block formats, on the CPU. The portable path decodes by ../ggml_layout.h, as CUDA does.
 //
-// Each has decode(block, emit), which calls emit(index, values) for every vector of the block, in any order.
+// For wide vectors, each has its own decode(block, emit), which calls emit(index, values) for every vector of the block, in any order.
 // Where scaling each code would cost an op, the commonest formats also multiply by bare codes, and scale the
 // sums:
 //   prepare(x, prepared) works out kPrepared floats from a block's worth of an input;
@@ -10,9 +10,22 @@
 
 #include "convert.h"
 
+#define SHARED INLINE
+
+namespace torchspill {
+
+INLINE float from_half(uint16_t bits) {
+  const HalfBits copies = bits - HalfBits{};
+  return load(reinterpret_cast<const Float16*>(&copies), kWhole)[0];
+}
+
+}  // namespace torchspill
+
+#include "../ggml_layout.h"
+
 namespace torchspill::ggml {
 
-using Byte = uint8_t;
+using layout::Byte;
 
 template <class Word>
 INLINE Word word_at(const Byte* at) {
@@ -100,9 +113,8 @@ INLINE Floats sum_of_32(const float* x) {
 // --- Blocks of 32, with one scale ---
 
 template <int kId, int kBits, bool kHasOffset>
-struct NibbleBlock {
-  static constexpr int kHighAt = kHasOffset ? 4 : 2, kLowAt = kHighAt + (kBits == 5 ? 4 : 0);
-  static constexpr int kType = kId, kSize = 32, kBytes = kLowAt + 16;
+struct NibbleBlock : layout::NibbleBlock<kId, kBits, kHasOffset> {
+  using layout::NibbleBlock<kId, kBits, kHasOffset>::kHighAt, layout::NibbleBlock<kId, kBits, kHasOffset>::kLowAt;
 
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
@@ -145,9 +157,7 @@ using Q5_0 = NibbleBlock<6, 5, false>;
 using Q5_1 = NibbleBlock<7, 5, true>;
 
 template <int kId, int kCodesAt>
-struct ByteBlock {
-  static constexpr int kType = kId, kSize = 32, kBytes = kCodesAt + 32;
-
+struct ByteBlock : layout::ByteBlock<kId, kCodesAt> {
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
     const Floats scale = half_at(block);
@@ -182,9 +192,7 @@ struct Words {
   INLINE Ints bytes_from(int index) const { return bytes_at(reinterpret_cast<const Byte*>(&words) + index); }
 };
 
-struct Q2_K {
-  static constexpr int kType = 10, kSize = 256, kBytes = 84;
-
+struct Q2_K : layout::Q2_K {
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
     const Sixteen scales([=](int i)
@@ -201,9 +209,7 @@ struct Q2_K {
   }
 };
 
-struct Q3_K {
-  static constexpr int kType = 11, kSize = 256, kBytes = 110;
-
+struct Q3_K : layout::Q3_K {
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
     const uint32_t a = word_at<uint32_t>(block + 96), b = word_at<uint32_t>(block + 100),
@@ -225,9 +231,8 @@ struct Q3_K {
 };
 
 template <int kId, int kBits>
-struct NibbleSuperBlock {
-  static constexpr int kLowAt = kBits == 5 ? 48 : 16;
-  static constexpr int kType = kId, kSize = 256, kBytes = kLowAt + 128;
+struct NibbleSuperBlock : layout::NibbleSuperBlock<kId, kBits> {
+  using layout::NibbleSuperBlock<kId, kBits>::kLowAt;
 
   // Eight scales, and then eight offsets.
   static INLINE Sixteen read_scales(const Byte* block) {
@@ -288,9 +293,7 @@ struct Q4_K : NibbleSuperBlock<12, 4> {
 
 using Q5_K = NibbleSuperBlock<13, 5>;
 
-struct Q6_K {
-  static constexpr int kType = 14, kSize = 256, kBytes = 210;
-
+struct Q6_K : layout::Q6_K {
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
     const Sixteen scales([=](int i)
@@ -306,9 +309,7 @@ struct Q6_K {
   }
 };
 
-struct Q8_K {
-  static constexpr int kType = 15, kSize = 256, kBytes = 292;
-
+struct Q8_K : layout::Q8_K {
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
     const Floats scale = splat(word_at<float>(block));
@@ -318,18 +319,26 @@ struct Q8_K {
   }
 };
 
-template <class... Block, class Body>
-bool with_one_of(int64_t type, Body body) {
-  return ((type == Block::kType && (body.template operator()<Block>(), true)) || ...);
+template <class Block, class Emit>
+INLINE void decode(const Byte* block, Emit emit) {
+  if constexpr (kLanes > 4) return Block::decode(block, emit);
+  UNROLL for (int at = 0; at < Block::kSize; at += layout::kRun) {
+    const layout::Run run = Block::run_at(block, at);
+    using Narrow = uint8_t __attribute__((vector_size(layout::kRun)));
+    using Middle = uint16_t __attribute__((vector_size(2 * layout::kRun)));
+    using Wide = int32_t __attribute__((vector_size(4 * layout::kRun)));
+    const Wide codes = __builtin_convertvector(__builtin_convertvector(Narrow(run.codes), Middle), Wide);
+    UNROLL for (int i = 0; i < layout::kRun; i += kLanes) {
+      const Floats levels = to_floats(load(reinterpret_cast<const int32_t*>(&codes) + i, kWhole) - Block::kZero);
+      emit(at + i, Block::kHasOffset ? multiply_add(levels, splat(run.scale), splat(run.offset)) : levels * run.scale);
+    }
+  }
 }
 
 // Calls body<Block>() for the format with this GGML id. False if there is none.
 template <class Body>
 bool with_block(int64_t type, Body body) {
-  return with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(type, body);
+  return layout::with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(type, body);
 }
-
-static_assert(Q4_0::kBytes == 18 && Q4_1::kBytes == 20 && Q5_0::kBytes == 22 && Q5_1::kBytes == 24);
-static_assert(Q8_0::kBytes == 34 && Q8_1::kBytes == 36 && Q4_K::kBytes == 144 && Q5_K::kBytes == 176);
 
 }  // namespace torchspill::ggml

@@ -1,0 +1,43 @@
+"""These tests run on CUDA where there is a GPU, and otherwise on the simulated device."""
+
+import gc
+import os
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+import pytest
+import torch
+
+from devices import IS_SIMULATED
+
+# They look inside the simulation.
+collect_ignore = [] if IS_SIMULATED else ["test_ordering.py"]
+
+
+def pytest_report_header():
+    return f"device: {'simulated' if IS_SIMULATED else torch.cuda.get_device_name()}"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _repeatable():
+    gc.collect()
+    gc.freeze()  # Collections are slow over everything that transformers imports.
+    if not IS_SIMULATED:  # Otherwise plain PyTorch does not give the same bits twice.
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
+
+
+@pytest.fixture(autouse=True)
+def _no_faults():
+    torch.manual_seed(0)
+    if not IS_SIMULATED:
+        yield
+        return
+    from simulated import streams
+
+    streams.chance.seed(0)
+    yield
+    gc.collect()
+    streams.synchronize()
+    faults, streams.faults[:] = set(streams.faults), []
+    assert not faults

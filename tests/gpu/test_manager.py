@@ -1,0 +1,194 @@
+"""A model's way onto the GPU and off it, and the memory that it takes there."""
+
+import copy
+
+import pytest
+import torch
+from devices import DEVICE, THREE_TIERS, assert_matches, cuda, room_for
+from safetensors.torch import load_file
+from torch import nn
+
+import torchspill
+from torchspill import BudgetError, Manager, TorchspillError
+
+from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, is_paged
+from support.models import MLP, Language
+from support.training import OPTIMIZERS, train
+
+
+def deep():
+    return MLP(96, 40)
+
+
+def by_manage():
+    return (model := deep()), torchspill.manage(model, THREE_TIERS, device=DEVICE)
+
+
+def by_to():
+    manager = torchspill.manage(model := deep(), THREE_TIERS)
+    return model.to(DEVICE), manager
+
+
+def by_init():
+    with (manager := Manager(THREE_TIERS, device=DEVICE)).init():
+        model = deep()
+    return model, manager
+
+
+@pytest.mark.parametrize("arrive", [by_manage, by_to, by_init])
+def test_a_model_arrives_without_ever_being_whole_on_the_gpu(arrive):
+    torch.manual_seed(1)
+    expected = train(deep().to(DEVICE), steps=1)
+    torch.manual_seed(1)
+    cuda.reset_peak_memory_stats()
+    before = cuda.memory_allocated()
+    model, manager = arrive()
+    assert cuda.max_memory_allocated() - before < 300 * KIB < manager.stats().managed_bytes["parameter"] / 4
+    assert {p.device for p in model.parameters()} == {DEVICE} and all(is_paged(m.weight) for m in [*model][::2])
+    assert_same_bits(train(model, steps=1), expected)
+    assert_paged_within_budget(manager)
+
+
+def test_a_model_that_is_already_there_leaves_the_gpu():
+    model = deep().to(DEVICE)
+    values, before = copy.deepcopy(model).cpu().state_dict(), cuda.memory_allocated()
+    torchspill.manage(model, THREE_TIERS)
+    assert before - cuda.memory_allocated() > MIB
+    assert_same_bits(model.state_dict(), values)
+
+
+def test_an_optimizer_from_before_and_ties_follow_the_move():
+    model = Language("gpt2")
+    optimizers, plain = OPTIMIZERS["adamw"](model.parameters()), copy.deepcopy(model).to(DEVICE)
+    torchspill.manage(model, THREE_TIERS, device=DEVICE)
+    assert model.net.lm_head.weight is model.net.transformer.wte.weight
+    torch.manual_seed(1)
+    expected = train(plain.eval(), steps=2)
+    torch.manual_seed(1)
+    assert_same_bits(train(model.eval(), optimizers, steps=2), expected)
+
+
+def test_moving_back_and_changing_dtype():
+    def program(model):
+        return [train(model.to(where), steps=2) for where in (torch.bfloat16, "cpu", DEVICE)]
+
+    assert_matches(MLP, program)
+
+
+def test_loading_from_hugging_face(tmp_path):
+    plain = Language("llama")
+    plain.net.save_pretrained(tmp_path)
+    model, manager = copy.deepcopy(plain), Manager(THREE_TIERS, device=DEVICE)
+    model.net = torchspill.hf.from_pretrained(tmp_path, manager=manager).train()
+    assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {DEVICE}
+    results = []
+    for each in (model, plain.to(DEVICE)):
+        torch.manual_seed(1)
+        results.append(train(each, steps=2))
+    assert_same_bits(*results)
+    assert_paged_within_budget(manager)
+
+
+def test_savers_get_the_updated_values(tmp_path):
+    def program(model):
+        train(model, "adamw-fused")
+        torch.save(model.state_dict(), tmp_path / "state.pt")
+        saved = torch.load(tmp_path / "state.pt", weights_only=True)
+        train(model, "adamw-fused", steps=2)
+        model.net.save_pretrained(tmp_path)
+        model.load_state_dict(saved)
+        return saved, load_file(tmp_path / "model.safetensors"), model.net.lm_head.weight[:2].tolist()
+
+    assert_matches(lambda: Language("gpt2"), program)
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    def start():
+        torchspill.manage(model := MLP(), THREE_TIERS, device=DEVICE)
+        return model, OPTIMIZERS["adamw-fused"](model.parameters())
+
+    first, second = start(), start()
+    train(*first)
+    torchspill.save_checkpoint(tmp_path / "run", *first)
+    torchspill.load_checkpoint(tmp_path / "run", *second)
+    moments = [state["exp_avg"] for state in second[1][0].state.values()]
+    assert all(is_paged(moment) and moment.device == DEVICE for moment in moments)
+    results = []
+    for each in (first, second):
+        torch.manual_seed(1)
+        results.append((train(*each), each[0].state_dict()))
+    assert_same_bits(*results)
+
+
+def test_closing_gives_ordinary_tensors_back():
+    model, manager = assert_matches(MLP)
+    values = {name: tensor.cpu().tolist() for name, tensor in model.state_dict().items()}
+    manager.close()
+    assert all(type(p) is nn.Parameter and p.device == DEVICE for p in model.parameters())
+    assert {name: tensor.tolist() for name, tensor in model.state_dict().items()} == values
+    assert manager.stats().page_locked_bytes == manager.stats().used_bytes["cuda"] == 0
+
+
+def test_resident_gives_an_address_on_the_gpu():
+    model, manager = by_manage()
+    weight, expected = model[0].weight, model[0].weight.tolist()
+    evict_all(manager)
+    with pytest.raises(TorchspillError, match="resident"):
+        weight.data_ptr()
+    with manager.resident(weight), torch.no_grad():
+        storage = torch._C._construct_storage_from_data_pointer(weight.data_ptr(), DEVICE, weight.nbytes)
+        torch.empty(0, device=DEVICE).set_(storage).neg_()
+    evict_all(manager)
+    assert (-weight).tolist() == expected
+
+
+def test_a_budget_that_is_too_small_names_the_least():
+    torchspill.manage(model := MLP(), {"cuda": "16KiB"}, device=DEVICE)
+    with pytest.raises(BudgetError, match=r"GPU budget.*'0.weight'") as raised:
+        model.loss()
+    torchspill.manage(model := MLP(), {"cuda": raised.value.least_budget}, device=DEVICE)
+    assert model.loss().isfinite()
+
+
+def test_pinned_memory_is_sized_by_what_it_holds():
+    manager = torchspill.manage(model := MLP(1100, 3), "auto", device=DEVICE, placement="cpu")
+    stats = manager.stats()
+    assert 0 <= stats.page_locked_bytes - sum(p.nbytes for p in model.parameters()) < 2.1 * MIB
+    assert stats.used_bytes["cpu"] >= stats.page_locked_bytes
+    assert "pinned RAM" in manager.report()
+
+
+# CUDA's allocator takes memory 20 MiB at a time, so these two need a model that is larger than the others.
+def large():
+    return MLP(1024, 12)
+
+
+def test_running_out_of_memory_evicts_and_retries():
+    def program(model):
+        return train(model, "adamw-fused", steps=2)
+
+    torch.manual_seed(1)
+    expected = program(large().to(DEVICE))
+    torch.manual_seed(1)
+    with room_for(100 * MIB):
+        manager = torchspill.manage(model := large(), device=DEVICE, placement="cuda")
+        ballast = torch.empty(30 * MIB, dtype=torch.uint8, device=DEVICE)
+        with torch.no_grad():  # Its result does not fit beside the weights.
+            assert model[0].weight.repeat(7, 1).shape == (7 * 1024, 1024)
+        assert manager.stats().bytes_downloaded
+        del ballast
+    assert_same_bits(program(model), expected)
+
+
+def test_auto_leaves_room_for_what_is_not_managed():
+    class Spike(nn.Module):
+        def forward(self, x):
+            return x + torch.zeros(10 * MIB, device=DEVICE)[0]
+
+    model = large().insert(12, Spike())
+    with room_for(140 * MIB):
+        manager = torchspill.manage(model, device=DEVICE)
+        train(model, "adamw-fused", steps=3)
+    stats = manager.stats()
+    assert stats.gpu_overhead_bytes >= 40 * MIB and stats.bytes_downloaded
+    assert stats.peak_bytes["cuda"] > 50 * MIB

@@ -1,0 +1,54 @@
+"""Checks a manager's options, and works out what they mean for each tier."""
+
+import warnings
+from collections.abc import Mapping
+
+import torch
+
+from torchspill import _gpu, _libc
+from torchspill._host_memory import available_host_bytes, ranks_on_this_host
+from torchspill.errors import OptionError
+from torchspill.memory.budget import Budget, parse_budget
+from torchspill.memory.policies import Room, policy_named
+
+
+class Options:
+    """``gpu`` is the one that was asked for. A manager with none takes the first that its model moves to."""
+
+    def __init__(
+        self, budget: Budget, device: torch.device | str | int | None, placement: str, eviction: str
+    ) -> None:
+        self._budget = budget
+        self.policy = policy_named(placement)
+        if eviction not in ("heap", "queue"):
+            raise OptionError(f'eviction must be "heap" or "queue", not {eviction!r}.')
+        self.eviction = eviction
+        budgets = parse_budget(budget, "cuda")
+        self.gpu_budget, self.disk_budget = budgets["cuda"], budgets["disk"]
+        self.gpu = _gpu_named(device, placement)
+        if not _gpu.is_available():
+            if isinstance(budget, Mapping) and self.gpu_budget is not None:
+                warnings.warn('budget["cuda"] has no effect: there is no GPU.', stacklevel=3)
+            self.gpu_budget = None
+
+    def host_room(self, *, on_gpu: bool) -> Room:
+        """A budget that names no tier is for the one that computes."""
+        budget = parse_budget(self._budget, "cuda" if on_gpu else "cpu")["cpu"]
+        resident = sum(_libc.resident_bytes())
+        return Room("cpu", available_host_bytes() // ranks_on_this_host() + resident, budget, resident)
+
+
+def _gpu_named(device: torch.device | str | int | None, placement: str) -> torch.device | None:
+    if device is None:
+        return _gpu.choose(None, 'placement="cuda"') if placement == "cuda" else None
+    try:
+        named = _gpu.device_at(device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise OptionError(f"Cannot read device={device!r}: {error}") from error
+    if _gpu.is_gpu(named):
+        return _gpu.choose(named.index, f"device={device!r}")
+    if named.type != "cpu":
+        raise OptionError(f'torchspill computes on "cpu" or "cuda", not on device={device!r}.')
+    if placement == "cuda":
+        raise OptionError(f'placement="cuda" needs a GPU, not device={device!r}. Leave one of them out.')
+    return None

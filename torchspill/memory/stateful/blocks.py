@@ -1,0 +1,167 @@
+"""The units that are paged: blocks, in host memory or on disk, and the frames that hold them on a GPU."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchspill import _torch_private as private
+from torchspill._gpu import Event, Stream
+from torchspill._libc import PAGE
+from torchspill._sizes import round_up
+from torchspill.errors import StateError
+from torchspill.memory.stateful.ledger import Ledger
+from torchspill.memory.stateful.state import TensorState
+from torchspill.memory.stateful.tensor import StatefulTensor
+from torchspill.memory.tiers.disk import DiskRegion
+from torchspill.memory.tiers.host import HostRegion
+from torchspill.memory.tiers.pinned import Piece
+from torchspill.memory.tiers.transfers import Transfer
+
+
+class Mode(IntEnum):
+    """What an op does with bytes. OVERWRITE needs no read from disk. FREE is their death, in a schedule."""
+
+    READ = 0
+    WRITE = 1
+    OVERWRITE = 2
+    FREE = 3
+
+
+class Kind(Enum):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    GRADIENT = "gradient"
+    OPTIMIZER_STATE = "optimizer state"
+    ACTIVATION = "activation"
+    TEMPORARY = "temporary"
+
+
+class Label(NamedTuple):
+    """``name`` is for people. ``role`` is for the schedule; the pager makes one up where it is None."""
+
+    kind: Kind
+    name: str
+    role: Hashable = None
+
+    def __str__(self) -> str:
+        if self.kind in (Kind.PARAMETER, Kind.BUFFER):
+            return f"{self.kind.value} {self.name!r}"
+        return f"{self.kind.value} of {self.name!r}"
+
+
+@dataclass(eq=False, slots=True)
+class Backing:
+    """What the blocks of one storage share. It outlives the storage until the pager has freed them."""
+
+    label: Label
+    nbytes: int
+    # The bytes of the regions that come before the storage's first. See Note [Alignment].
+    lead: int = 0
+    # Where it computes and, on a GPU, the stream on which its ordinary memory was taken in.
+    device: torch.device = private.CPU
+    stream: Stream | None = None
+    # On the CPU, its blocks are parts of this. Those for a GPU have pinned pieces instead.
+    memory: HostRegion | None = None
+    disk: DiskRegion | None = None
+    blocks_in_memory: int = 0
+    # Raw writes may arrive through a window, so a read ahead of the next op could be stale.
+    exposed: bool = False
+    alive: bool = True
+    # Norms that were taken ahead of time. Whatever may change the values drops them.
+    norms: list[Any] | None = None
+    on_gpu: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.on_gpu = self.device != private.CPU
+
+    @property
+    def padded_bytes(self) -> int:
+        return round_up(self.lead + self.nbytes, PAGE)
+
+    @property
+    def address(self) -> int:
+        """Of the storage's first byte, while any of its blocks is in memory."""
+        return 0 if self.memory is None else self.memory.address + self.lead
+
+
+class Block(StatefulTensor):
+    """A page-aligned range of a storage: the unit that is fetched and evicted. Only its pager moves it."""
+
+    def __init__(self, backing: Backing, index: int, start: int, size: int, ledger: Ledger) -> None:
+        super().__init__(None, TensorState.FREE, ledger=ledger)
+        self.backing = backing
+        self.index = index
+        self.start = start
+        self.size = size
+        # The same range, as bytes of the storage: without the lead and the padding.
+        self.byte_range = (max(start - backing.lead, 0), min(start + size - backing.lead, backing.nbytes))
+        self.pins = 0
+        self.dirty = False
+        self.stored = False
+        self.transfer: Transfer | None = None
+        # For a GPU: its host memory, the last copy to or from that, and the frame that has room for it.
+        self.pieces: list[Piece] = []
+        self.last_copy: Event | None = None
+        self.frame: Frame | None = None
+
+    @property
+    def role(self) -> Hashable:
+        return self.backing.label.role, self.index
+
+    def buffers(self) -> list[memoryview]:
+        """Its host memory, in order."""
+        if self.backing.memory is None:
+            return [piece.buffer() for piece in self.pieces]
+        return [self.backing.memory.buffer(self.start, self.size)]
+
+    def host_ranges(self) -> Iterator[tuple[int, int, int]]:
+        """The storage's bytes in its host memory, as runs: the first byte, its address, and how many."""
+        at, (start, stop) = self.start - self.backing.lead, self.byte_range
+        if self.backing.memory is not None:
+            yield start, self.backing.address + start, stop - start
+        for piece in self.pieces:
+            first, last = max(at, start), min(at + piece.nbytes, stop)
+            if first < last:
+                yield first, piece.address + first - at, last - first
+            at += piece.nbytes
+
+    def place(self, tier: str) -> None:
+        self._enter(TensorState.COMPUTE if self.pins else TensorState.HOLD, tier, self.size)
+
+    def _required_payload(self, purpose: str) -> Tensor:
+        raise StateError(f"{purpose}: a block's bytes are reached only through its paged tensor.")
+
+
+class Frame(StatefulTensor):
+    """GPU memory for a run of one storage's blocks. It is allocated and freed whole, and filled by the block.
+
+    A block that is ``dirty`` here is nowhere else. See Note [Ordering on the GPU] for the streams and events.
+    """
+
+    TIER = "cuda"
+
+    def __init__(
+        self, blocks: list[Block], memory: UntypedStorage, address: int, stream: Stream, ledger: Ledger
+    ) -> None:
+        super().__init__(None, TensorState.FREE, ledger=ledger)
+        self.blocks = blocks
+        self.size = sum(block.size for block in blocks)
+        self.memory = memory
+        # Where the storage's first byte is, or would be.
+        self.address = address
+        self.pins = 0
+        self.filled: set[Block] = set()
+        self.dirty: set[Block] = set()
+        # The stream that it was allocated on, and the last to use it.
+        self.home = self.stream = stream
+        self.uploads: dict[Block, Event] = {}
+        self.downloads: dict[Block, Event] = {}
+        self._enter(TensorState.HOLD, self.TIER, self.size)
+
+    def vacate(self) -> None:
+        del self.memory
+        self.set_null()
