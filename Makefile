@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test check-cuda lint benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+check-cuda: .venv/ready
+	$(BIN)/python tests/gpu/compile_kernels.py sm_80 sm_90
+	TORCHSPILL_SIMULATE=1 $(BIN)/python -m pytest --numprocesses 2 tests/gpu $(ARGS)
+	$(BIN)/python benchmarks/gpu.py --tiny
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from training import many_tensors
 from training.floor import Disk
-from training.turns import Side, take_turns
+from training.turns import LARGE, Side, take_turns
 
 
 class Targets:
@@ -101,8 +101,7 @@ def deepspeed(args, targets):
 
 
 def large(args, targets):
-    shape = {"layers": 32, "hidden": 2048, "intermediate": 5632, "heads": 16, "vocabulary": 32000}
-    side = reference_side(args, **shape, batch=1, fixed_batch=True, learning_rate=1e-5, budget="1GiB")
+    side = reference_side(args, **LARGE, batch=1, fixed_batch=True, learning_rate=1e-5, budget="1GiB")
     disk = Disk.measure(args.spill_dir)
     # The last forward pass runs the update of the step before it.
     (paged,) = take_turns([side], args.steps - 1)

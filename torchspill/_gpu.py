@@ -35,7 +35,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def device_at(index: int | None) -> torch.device:
-    return torch.device(DEVICE_TYPE, index)
+    return torch.device(DEVICE_TYPE, index)  # type: ignore[arg-type]
 
 
 def choose(index: int | None, asked: str) -> torch.device:

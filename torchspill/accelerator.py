@@ -42,9 +42,7 @@ class Accelerator:
 
     def memory_allocated(self, index: int | None = None) -> int:
         """On the CPU, this process's RSS."""
-        return (
-            sum(_libc.resident_bytes()) if self._is_cpu else torch.accelerator.memory_allocated(index)
-        )
+        return sum(_libc.resident_bytes()) if self._is_cpu else torch.accelerator.memory_allocated(index)
 
     def max_memory_allocated(self, index: int | None = None) -> int:
         if self._is_cpu:

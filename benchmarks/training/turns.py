@@ -14,6 +14,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+LARGE = {"layers": 32, "hidden": 2048, "intermediate": 5632, "heads": 16, "vocabulary": 32000}
+
 
 @dataclass(frozen=True)
 class Side:

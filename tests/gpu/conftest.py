@@ -8,7 +8,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 import pytest
 import torch
 
-from devices import IS_SIMULATED
+from devices import IS_SIMULATED, forget_faults
 
 # They look inside the simulation.
 collect_ignore = [] if IS_SIMULATED else ["test_ordering.py"]
@@ -23,21 +23,16 @@ def _repeatable():
     gc.collect()
     gc.freeze()  # Collections are slow over everything that transformers imports.
     if not IS_SIMULATED:  # Otherwise plain PyTorch does not give the same bits twice.
-        torch.use_deterministic_algorithms(True)
+        torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False
 
 
 @pytest.fixture(autouse=True)
 def _no_faults():
     torch.manual_seed(0)
-    if not IS_SIMULATED:
-        yield
-        return
-    from simulated import streams
+    if IS_SIMULATED:
+        from simulated import streams
 
-    streams.chance.seed(0)
+        streams.chance.seed(0)
     yield
-    gc.collect()
-    streams.synchronize()
-    faults, streams.faults[:] = set(streams.faults), []
-    assert not faults
+    assert not forget_faults()

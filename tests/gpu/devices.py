@@ -2,9 +2,12 @@
 
 import contextlib
 import gc
+import importlib
 import os
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import torchspill
 
@@ -34,6 +37,29 @@ def assert_matches(build, program=train, budget=THREE_TIERS, check=assert_paged_
     assert_same_bits(actual, expected)
     assert_same_bits(model.state_dict(), plain.state_dict())
     return model, manager
+
+
+def forget_faults():
+    """Returns those that the simulated device has found since the last call."""
+    if not IS_SIMULATED:
+        return set()
+    gc.collect()
+    simulated.streams.synchronize()
+    faults, simulated.streams.faults[:] = set(simulated.streams.faults), []
+    return faults
+
+
+@contextlib.contextmanager
+def process_group():
+    """One rank on NCCL. On the simulated device, the first of two, whose collectives only copy."""
+    if IS_SIMULATED:
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    backend, ranks = ("cpu:fake,sim:fake", 2) if IS_SIMULATED else ("cpu:gloo,cuda:nccl", 1)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks)
+    try:
+        yield init_device_mesh(DEVICE.type, (ranks,))
+    finally:
+        dist.destroy_process_group()
 
 
 def train_on_several_streams(model):

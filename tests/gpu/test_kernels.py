@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 import torch
-from devices import DEVICE, IS_SIMULATED
 
 from torchspill import ops
 from torchspill.ops import cublas, native
 from torchspill.quant import blocks
 from torchspill.quant.formats import FORMATS
 
+from devices import DEVICE, IS_SIMULATED
 from support import assert_same_bits
 from support.blocks import BLOCKS, random_blocks
 from support.kernels import (
@@ -63,7 +63,12 @@ def assert_product(actual, x, weight, bias=None):
     bias = torch.zeros(()) if bias is None else bias.double()
     exact, size = x.double() @ weight + bias, x.double().abs() @ weight.abs() + bias.abs()
     in_halves = actual.dtype != torch.float32
-    assert_rounded(actual.detach().cpu(), exact, actual.dtype, size * (1 + in_halves * 2e6 * torch.finfo(actual.dtype).eps))
+    assert_rounded(
+        actual.detach().cpu(),
+        exact,
+        actual.dtype,
+        size * (1 + in_halves * 2e6 * torch.finfo(actual.dtype).eps),
+    )
 
 
 def check_linear(linear, x, weight, layout, effective=None):
@@ -96,7 +101,9 @@ def test_rms_norm(dtype):
 def test_rms_norm_agrees_with_the_float32_formula():
     x, weight = torch.randn(1, 300, 4096), torch.randn(4096)
     expected = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5) * weight
-    torch.testing.assert_close(ops.rms_norm(x.to(DEVICE), weight.to(DEVICE)).cpu(), expected, rtol=1e-6, atol=0)
+    torch.testing.assert_close(
+        ops.rms_norm(x.to(DEVICE), weight.to(DEVICE)).cpu(), expected, rtol=1e-6, atol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -111,12 +118,16 @@ def test_per_channel_scale(dtype):
 def test_quantize_and_dequantize(dtype):
     kinds = [("weight_only_int8", 127, False), ("weight_only_int4", 7, False), ("weight_only_int4", 7, True)]
     layouts = itertools.cycle(LAYOUTS)
-    for shape, (algo, limit, pack), group in itertools.product([(1, 2), (64, 32), (300, 70)], kinds, (-1, 64, 128)):
+    for shape, (algo, limit, pack), group in itertools.product(
+        [(1, 2), (64, 32), (300, 70)], kinds, (-1, 64, 128)
+    ):
         weight, layout = torch.randn(shape).to(dtype), next(layouts)
         weight[:, 0] = 0
         codes, scales = quantized_by_numpy(weight, limit, group)
         expected = [packed(codes) if pack else codes, scales[0] if group == -1 else scales]
-        assert_same_bits(ops.weight_quantize(layout(weight.t()).t(), algo, group_size=group, pack=pack), expected)
+        assert_same_bits(
+            ops.weight_quantize(layout(weight.t()).t(), algo, group_size=group, pack=pack), expected
+        )
         restored = ops.weight_dequantize(*map(layout, expected), algo, dtype, group)
         assert_same_bits(restored, dense(codes, scales, group).t().float().to(dtype))
 

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from devices import DEVICE, THREE_TIERS, assert_matches, cuda, room_for
 from safetensors.torch import load_file
 from torch import nn
 
 import torchspill
 from torchspill import BudgetError, Manager, TorchspillError
 
+from devices import DEVICE, THREE_TIERS, assert_matches, cuda, room_for
 from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, is_paged
 from support.models import MLP, Language
 from support.training import OPTIMIZERS, train
@@ -44,7 +44,9 @@ def test_a_model_arrives_without_ever_being_whole_on_the_gpu(arrive):
     before = cuda.memory_allocated()
     model, manager = arrive()
     assert cuda.max_memory_allocated() - before < 300 * KIB < manager.stats().managed_bytes["parameter"] / 4
-    assert {p.device for p in model.parameters()} == {DEVICE} and all(is_paged(m.weight) for m in [*model][::2])
+    assert {p.device for p in model.parameters()} == {DEVICE} and all(
+        is_paged(m.weight) for m in [*model][::2]
+    )
     assert_same_bits(train(model, steps=1), expected)
     assert_paged_within_budget(manager)
 
@@ -79,10 +81,10 @@ def test_loading_from_hugging_face(tmp_path):
     plain = Language("llama")
     plain.net.save_pretrained(tmp_path)
     model, manager = copy.deepcopy(plain), Manager(THREE_TIERS, device=DEVICE)
-    model.net = torchspill.hf.from_pretrained(tmp_path, manager=manager).train()
+    model.net = torchspill.hf.from_pretrained(tmp_path, manager=manager)
     assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {DEVICE}
     results = []
-    for each in (model, plain.to(DEVICE)):
+    for each in (model, plain.eval().to(DEVICE)):
         torch.manual_seed(1)
         results.append(train(each, steps=2))
     assert_same_bits(*results)

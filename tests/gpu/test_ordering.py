@@ -1,24 +1,43 @@
 """What only the simulated device can show: that each wait is needed, and that a step has no others."""
 
-import contextlib
 import sys
 
 import pytest
 import torch
-from devices import DEVICE, THREE_TIERS, assert_matches, cuda, train_on_several_streams
 
 import torchspill
 from torchspill import _gpu
+from torchspill.memory.stateful.storage import storage_of
 
+from devices import DEVICE, THREE_TIERS, assert_matches, cuda, forget_faults, train_on_several_streams
 from simulated import streams
-from support import assert_same_bits
+from support import assert_same_bits, paged
 from support.models import MLP
 from support.training import OPTIMIZERS, train
 
 
+def use_a_tensor_while_it_is_being_downloaded():
+    manager, other_stream = torchspill.Manager(device=DEVICE), cuda.Stream()
+    tensor, gpu = paged(manager, torch.zeros(2048, device=DEVICE)), manager._pager.gpu
+
+    def frame_after_adding_one():
+        tensor.add_(1)
+        other_stream.wait_stream(cuda.current_stream())
+        return storage_of(tensor).blocks[0].frame
+
+    gpu._write_back(frame_after_adding_one())
+    gpu.evict(frame_after_adding_one())
+    assert tensor.tolist() == [2] * 2048
+    gpu.evict(frame_after_adding_one())
+    with cuda.stream(other_stream):
+        assert tensor.sum().item() == 3 * 2048
+
+
 def run_workloads():
+    use_a_tensor_while_it_is_being_downloaded()
+    assert not streams.faults
     assert_matches(MLP, train_on_several_streams)
-    assert_matches(MLP, train_on_several_streams, budget="192KiB", placement="cpu")
+    assert_matches(MLP, train_on_several_streams, {"cuda": "192KiB", "cpu": "256KiB"}, placement="cpu")
     assert not streams.faults
 
 
@@ -33,7 +52,7 @@ def test_with_every_wait_the_workloads_pass():
         (streams.Stream, "wait_event", "_upload"),
         (streams.Stream, "wait_event", "_await_upload"),
         (streams.Stream, "wait_event", "pin"),
-        (streams.Stream, "wait_stream", "_take_over"),
+        (streams.Stream, "wait_stream", "take_over"),
         (streams.Stream, "wait_stream", "_download"),
         (streams.Stream, "wait_event", "_retire"),
         (streams.Event, "synchronize", "_copy"),
@@ -54,8 +73,7 @@ def test_without_a_wait_they_fail(owner, wait, caller, monkeypatch):
         with pytest.raises(AssertionError):
             run_workloads()
     assert skipped
-    streams.synchronize()
-    streams.faults.clear()
+    forget_faults()
 
 
 def test_copies_finish_late_and_freed_memory_is_nan():
@@ -86,21 +104,30 @@ def test_a_step_waits_for_no_device_and_makes_no_blocking_copy(budget):
 
 def test_uploads_and_disk_reads_start_before_they_are_needed(monkeypatch):
     manager = torchspill.manage(model := MLP(64, 40), {"cuda": "512KiB", "cpu": "512KiB"}, device=DEVICE)
-    optimizers, late = OPTIMIZERS["adamw-fused"](model.parameters()), []
-    train(model, optimizers)
-    gpu, before = manager._pager.gpu, manager.stats()
-    mover, fetch = manager._pager.mover, manager._pager.mover.fetch
-    # Reads end at once, so that what is counted does not depend on the disk.
-    monkeypatch.setattr(mover.transfers, "_start", lambda threads, transfer: transfer.run() or transfer)
-    fill = gpu._fill
-    monkeypatch.setattr(gpu, "_fill", lambda f, block: (late.append(block.size), fill(f, block)))
-    late_reads = []
-    monkeypatch.setattr(
-        mover, "fetch", lambda block, read: (late_reads.append(block.size * read), fetch(block, read=read))
+    optimizers, gpu, mover = (
+        OPTIMIZERS["adamw-fused"](model.parameters()),
+        manager._pager.gpu,
+        manager._pager.mover,
     )
+    # The disk is made instant, so that what is counted does not depend on it.
+    mover.transfers.close()
+    train(model, optimizers)
+    late_uploads, late_reads, fill, fetch = [], [], gpu._fill, mover.fetch
+
+    def fill_late(frame, block):
+        late_uploads.append(block.size)
+        fill(frame, block)
+
+    def fetch_late(block, read):
+        late_reads.append(block.size * read)
+        fetch(block, read=read)
+
+    monkeypatch.setattr(gpu, "_fill", fill_late)
+    monkeypatch.setattr(mover, "fetch", fetch_late)
+    before = manager.stats()
     train(model, optimizers, steps=2)
     after = manager.stats()
-    assert sum(late) < (after.bytes_uploaded - before.bytes_uploaded) / 10
+    assert sum(late_uploads) < (after.bytes_uploaded - before.bytes_uploaded) / 10
     assert sum(late_reads) < (after.bytes_read - before.bytes_read) / 10
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from devices import DEVICE
 
 import torchspill
 from torchspill.memory import HeapSTContainer, QueueSTContainer, StatefulTensor
 from torchspill.quant import QTensor, quantize
 
+from devices import DEVICE
 from support import assert_same_bits
 from support.containers import EXPECTED_VICTIMS, victims_of_a_forward_and_backward
 

@@ -4,11 +4,11 @@ import functools
 
 import pytest
 import torch
-from devices import DEVICE, IS_SIMULATED, THREE_TIERS, assert_matches, train_on_several_streams
 from torch import nn
 
 import torchspill
 
+from devices import DEVICE, IS_SIMULATED, THREE_TIERS, assert_matches, train_on_several_streams
 from support import assert_paged_within_budget, assert_same_bits
 from support.models import MLP, MODELS, Language
 from support.training import OPTIMIZERS, train
@@ -17,7 +17,8 @@ from support.training import OPTIMIZERS, train
 # The simulated device has no fused LSTM cell.
 @pytest.mark.parametrize("name", [name for name in MODELS if not (IS_SIMULATED and name == "lstm")])
 def test_models(name):
-    assert_matches(MODELS[name], functools.partial(train, optimizers="adamw-fused"))
+    budget = THREE_TIERS | ({"cuda": "1MiB"} if name == "lstm" else {})  # cuDNN takes all layers at once.
+    assert_matches(MODELS[name], functools.partial(train, optimizers="adamw-fused"), budget)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -91,7 +92,9 @@ def test_with_room_on_the_gpu_nothing_leaves_it(placement):
 def test_the_cpu_policy_keeps_nothing_on_the_gpu():
     def check(manager):
         stats = manager.stats()
-        assert stats.used_bytes["cuda"] == 0 and 0 < stats.peak_bytes["cuda"] < stats.managed_bytes["parameter"]
+        assert (
+            stats.used_bytes["cuda"] == 0 and 0 < stats.peak_bytes["cuda"] < stats.managed_bytes["parameter"]
+        )
 
     assert_matches(MLP, budget="auto", placement="cpu", check=check)
 

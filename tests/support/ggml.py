@@ -4,9 +4,6 @@ import gguf
 import numpy as np
 import torch
 
-from torchspill.quant import QTensor
-from torchspill.quant.formats import FORMATS
-
 LAYOUTS = {
     "Q8_1": np.dtype([("d", "<f2"), ("s", "<f2"), ("codes", "i1", 32)]),
     "Q8_K": np.dtype([("d", "<f4"), ("codes", "i1", 256), ("sums", "<i2", 16)]),

@@ -66,12 +66,12 @@ def _without_sync(model):
 
 def train(model, optimizer, steps=3, backward_calls=1, sync=True, autocast=False, set_to_none=True):
     """The losses and the gradient norms. Batches come from the global generator."""
-    history = []
+    history, device = [], next(model.parameters()).device
     for _ in range(steps):
         for call in range(backward_calls):
             with contextlib.nullcontext() if sync or call == backward_calls - 1 else _without_sync(model):
-                with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                    loss = model(torch.randint(WORDS, (40,)))
+                with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+                    loss = model(torch.randint(WORDS, (40,)).to(device))
                 loss.backward()
             history.append(loss.detach())
         history.append(whole(nn.utils.clip_grad_norm_(model.parameters(), 0.5)))

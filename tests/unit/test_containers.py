@@ -12,7 +12,9 @@ both = pytest.mark.parametrize("container_class", [QueueSTContainer, HeapSTConta
 
 @both
 def test_victims_of_a_forward_and_backward(container_class):
-    assert victims_of_a_forward_and_backward(container_class, "cpu", "disk") == EXPECTED_VICTIMS[container_class]
+    assert (
+        victims_of_a_forward_and_backward(container_class, "cpu", "disk") == EXPECTED_VICTIMS[container_class]
+    )
 
 
 @both

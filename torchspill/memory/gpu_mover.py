@@ -30,7 +30,7 @@ from torchspill.memory.mover import Mover
 from torchspill.memory.planner import slack_bytes
 from torchspill.memory.residents import Residents
 from torchspill.memory.stateful import Ledger, TensorState
-from torchspill.memory.stateful.blocks import Block, Frame, Mode
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode
 from torchspill.memory.tiers.pinned import PinnedPool
 
 _WHOLE_STORAGES_IN_A_BUDGET = 8
@@ -86,7 +86,7 @@ class GpuMover:
             frame = self._new_frame(run, self._allocate(run), stream)
         self.hold(frame)
         try:
-            self._take_over(frame, stream)
+            take_over(frame, stream)
             for block, mode in wanted.items():
                 if block not in frame.filled and mode is not Mode.OVERWRITE:
                     self._fill(frame, block)
@@ -106,7 +106,7 @@ class GpuMover:
 
     def unpin(self, frame: Frame, used: dict[Block, Mode], succeeded: bool) -> None:
         """It cannot fail."""
-        self._take_over(frame, self.gpu.current_stream())
+        take_over(frame, self.gpu.current_stream())
         for block, mode in used.items():
             if mode is not Mode.READ and (succeeded or block in frame.filled):
                 block.backing.norms = None
@@ -169,7 +169,9 @@ class GpuMover:
         """Makes the memory of an ordinary storage a frame, with no copy."""
         backing, nbytes = blocks[0].backing, sum(block.size for block in blocks)
         fits = nbytes <= self._target - self.pinned_bytes and self._make_room(nbytes, wait=True)
-        frame = Frame(blocks, ordinary, ordinary.data_ptr(), backing.stream, self._ledger)
+        frame = Frame(blocks, ordinary, ordinary.data_ptr(), backing.home, self._ledger)
+        frame.stream = backing.stream
+        take_over(frame, self.gpu.current_stream())  # An alias may have written to it there.
         frame.filled.update(blocks)
         frame.dirty.update(blocks)
         if fits:
@@ -205,7 +207,7 @@ class GpuMover:
                 if block in old.dirty and block not in run:
                     self._download(old, block)
         for old in dict.fromkeys(block.frame for block in run if block.frame is not None):
-            self._take_over(old, stream)
+            take_over(old, stream)
             for block in old.filled.intersection(run):
                 self._await_upload(old, block)
                 first, last = block.byte_range
@@ -245,11 +247,6 @@ class GpuMover:
     def _await_upload(self, frame: Frame, block: Block) -> None:
         if (upload := frame.uploads.pop(block, None)) is not None:
             frame.stream.wait_event(upload)
-
-    def _take_over(self, frame: Frame, stream: Stream) -> None:
-        if frame.stream != stream:
-            stream.wait_stream(frame.stream)
-            frame.stream = stream
 
     # --- Out ---
 
@@ -338,7 +335,7 @@ class GpuMover:
         self.room.charge(-frame.size)
 
     def _retire(self, frame: Frame) -> None:
-        self._take_over(frame, frame.home)
+        take_over(frame, frame.home)
         for event in (*frame.uploads.values(), *frame.downloads.values()):
             frame.home.wait_event(event)
         frame.vacate()
@@ -347,7 +344,7 @@ class GpuMover:
         """Copies bytes ``start`` to ``stop`` of the storage to the GPU, without moving the block."""
         frame = block.frame
         if frame is not None and block in frame.filled:
-            self._take_over(frame, self.gpu.current_stream())
+            take_over(frame, self.gpu.current_stream())
             self._await_upload(frame, block)
             self.gpu.copy(Copy(address, frame.address + start, stop - start), self.gpu.device)
         else:
@@ -357,6 +354,12 @@ class GpuMover:
 
     def close(self) -> None:
         self._finish()
+
+
+def take_over(memory: Frame | Backing, stream: Stream) -> None:
+    if memory.stream != stream:
+        stream.wait_stream(memory.stream)
+        memory.stream = stream
 
 
 def frames_of(blocks: Iterable[Block]) -> Iterator[Frame]:

@@ -25,7 +25,7 @@ from torchspill.memory.allocator import Allocator
 from torchspill.memory.copier import Copier
 from torchspill.memory.exclusion import Exclusion, note_progress
 from torchspill.memory.forecast import Forecast
-from torchspill.memory.gpu_mover import GpuMover
+from torchspill.memory.gpu_mover import GpuMover, take_over
 from torchspill.memory.gpu_room import GpuRoom
 from torchspill.memory.mover import Mover
 from torchspill.memory.options import Options
@@ -235,6 +235,8 @@ class Pager:
             outside = storage.outside()
             if outside is not None:
                 pin.storages[storage] = outside
+                if storage.on_gpu and not self.closed:
+                    take_over(storage.backing, _gpu.current_stream(storage.device))
                 continue
             reach[storage] = max(reach.get(storage, 0), stop)
             if storage.on_gpu:
@@ -299,7 +301,7 @@ class Pager:
 
     def _share(self, storage: PagedStorage) -> None:
         if storage.on_gpu:
-            storage.backing.stream = _gpu.current_stream(storage.device)
+            storage.backing.home = storage.backing.stream = _gpu.current_stream(storage.device)
         self.shared.add(storage)
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:

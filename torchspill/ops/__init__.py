@@ -34,7 +34,7 @@ _OP_BUILDERS: tuple[type[OpBuilder], ...] = (
     QuantizedLinearBuilder,
     GGMLBuilder,
 )
-_BUILDERS = (ArenaBuilder, *_OP_BUILDERS)
+_BUILDERS: tuple[type[OpBuilder], ...] = (ArenaBuilder, *_OP_BUILDERS)
 _get_arch_info = get_arch_info  # PaddlePaddle's spelling.
 
 

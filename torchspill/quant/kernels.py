@@ -9,7 +9,7 @@ from torch import Tensor
 from torchspill.errors import OperandError
 from torchspill.ops import cublas, native
 from torchspill.ops.ggml import GGMLBuilder
-from torchspill.ops.kernels import Kernels
+from torchspill.ops.kernels import Argument, Kernels
 from torchspill.ops.operands import FLOATS, check_device, check_dtype, check_rows, check_tensors, check_vector
 from torchspill.ops.quantized.codes import tiles
 from torchspill.ops.quantized.weight_only import without_autocast
@@ -100,7 +100,7 @@ def _matmul(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose:
 
         return cublas.multiply_in_tiles(x, shape, fill, bias, transpose)
     out = native.new_output((*leading, shape[not transpose]), x.dtype, x.device)
-    inputs = x.contiguous(), x.dtype, math.prod(leading), blocks, format.ggml_id, *shape
+    inputs: tuple[Argument, ...] = x.contiguous(), x.dtype, math.prod(leading), blocks, format.ggml_id, *shape
     bias = None if bias is None else native.as_floats(bias)
     if x.is_cpu:
         kernels._call("ggml_matmul", *inputs, transpose, bias, out)

@@ -83,7 +83,9 @@ struct Allocator : c10::Allocator {
 struct Guard : c10::impl::NoOpDeviceGuardImpl<kType> {
   c10::Device exchangeDevice(c10::Device) const override { return getDevice(); }
   c10::Device getDevice() const override { return {kType, 0}; }
-  c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, {kType, 0}); }
+  c10::Stream getStream(c10::Device) const noexcept override {
+    return c10::Stream(c10::Stream::DEFAULT, {kType, 0});
+  }
   c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
   void record(void**, const c10::Stream&, const c10::DeviceIndex, const c10::EventFlag) const override {}
@@ -95,6 +97,11 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  // FSDP2 resizes only to nothing and back.
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
+    storage.set_data_ptr_noswap(allocator.allocate(nbytes));
+    storage.set_nbytes(nbytes);
+  }
 };
 
 const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
@@ -120,7 +127,9 @@ const at::Tensor& resize(const at::Tensor& tensor, Sizes size, Maybe<at::MemoryF
 
 // `cpu_parameter.data = cuda_tensor` is allowed, and module.to() keeps its ties by that.
 bool can_rebind(const at::Tensor& tensor, const at::Tensor& other) {
-  const auto is_dense = [](const at::Tensor& each) { return each.layout() == at::kStrided && !each.is_meta(); };
+  const auto is_dense = [](const at::Tensor& each) {
+    return each.layout() == at::kStrided && !each.is_meta();
+  };
   return (is_dense(tensor) && is_dense(other)) ||
          tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
 }
@@ -129,7 +138,8 @@ void in_lower_precision(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   c10::impl::ExcludeDispatchKeyGuard only_once(c10::DispatchKey::AutocastPrivateUse1);
   for (auto argument = stack->end() - op.schema().arguments().size(); argument != stack->end(); ++argument) {
     if (!argument->isTensor()) continue;
-    *argument = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kType), argument->toTensor(), kType);
+    *argument =
+        at::autocast::cached_cast(at::autocast::get_autocast_dtype(kType), argument->toTensor(), kType);
   }
   op.callBoxed(stack);
 }
@@ -166,7 +176,8 @@ EXPORT void install() {
     void process(const c10::Warning&) override {}
   } quiet;
   c10::WarningUtils::WarningHandlerGuard guard(&quiet);
-  library("aten", c10::DispatchKey::CompositeImplicitAutograd).impl("_has_compatible_shallow_copy_type", can_rebind);
+  library("aten", c10::DispatchKey::CompositeImplicitAutograd)
+      .impl("_has_compatible_shallow_copy_type", can_rebind);
 }
 
 EXPORT void* shared_state() { return &state; }

@@ -40,6 +40,13 @@ def _load():
 
 library = _load()
 state = library.shared_state().contents
+pinned = {}  # Sizes, by address.
+
+
+def range_at(address):
+    """The start of the device allocation or the pinned range that holds an address, or 0."""
+    starts = (start for start, size in list(pinned.items()) if start <= address < start + size)
+    return library.allocation_at(address) or next(starts, 0)
 
 
 def just_freed():

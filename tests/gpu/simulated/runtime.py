@@ -7,13 +7,12 @@ from collections import Counter
 import torch
 
 from . import streams
-from .memory import state
-from .streams import Stream
+from .memory import pinned, range_at, state
+from .streams import Event, Stream
 
-__all__ = ["Stream"]
+__all__ = ["Event", "Stream"]
 
 calls = Counter()
-pinned = {}  # Sizes, by address.
 is_capturing = False
 
 
@@ -34,7 +33,7 @@ def current_device():
 
 
 def set_device(index):
-    assert index == 0
+    pass
 
 
 def get_device_capability(device=None):
@@ -94,7 +93,9 @@ def reset_peak_memory_stats(device=None):
 
 
 def memory_stats_as_nested_dict(device=None):
-    return {"allocated_bytes": {"all": {"current": state.used, "peak": state.peak, "allocated": state.turnover}}}
+    return {
+        "allocated_bytes": {"all": {"current": state.used, "peak": state.peak, "allocated": state.turnover}}
+    }
 
 
 def cudart():
@@ -115,12 +116,9 @@ def cudaHostUnregister(address):
 
 
 def is_pinned(address, nbytes):
-    for start, size in list(pinned.items()):
-        if start <= address < start + size:
-            if address + nbytes > start + size:
-                streams.faults.append("A copy runs past the end of its pinned range.")
-            return True
-    return False
+    if (start := range_at(address)) and address + nbytes > start + pinned[start]:
+        streams.faults.append("A copy runs past the end of its pinned range.")
+    return bool(start)
 
 
 # --- What torch asks of any device. Random numbers are the CPU's. ---

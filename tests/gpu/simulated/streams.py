@@ -3,7 +3,7 @@
 Kernels run when they are called. A copy is put off until something waits for it, or until a random moment, so
 copies on different streams finish late and out of order. Freed memory is filled with NaN, as by the next
 kernel on its stream. A kernel that is really still running is played by vector clocks: two accesses to the
-same device bytes, one a write, with no chain of waits between them, are a *fault*.
+same bytes, one a write, with no chain of waits between them, are a *fault*.
 """
 
 import ctypes
@@ -49,8 +49,14 @@ def _catch_up():
 
 
 class Event:
-    def __init__(self, clock):
-        self.clock = clock
+    def __init__(self, clock=None):
+        self.clock = clock or {}
+
+    def record(self, stream=None):
+        self.clock = (stream or current()).record_event().clock
+
+    def wait(self, stream=None):
+        (stream or current()).wait_event(self)
 
     def synchronize(self):
         with _lock:
@@ -67,7 +73,7 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.cuda_stream = len(_streams)
         self.clock = {}
         self.pending = deque()
@@ -110,7 +116,7 @@ class Stream:
         _merge(self.clock, _host_clock)
         self.clock[self] = tick = self.clock.get(self, 0) + 1
         for start, nbytes, writes in ranges:
-            if not (nbytes and (allocation := memory.library.allocation_at(start))):
+            if not (nbytes and (allocation := memory.range_at(start))):
                 continue
             by_stream = _accesses[allocation]
             for other, accesses in list(by_stream.items()):

@@ -61,8 +61,9 @@ class Backing:
     nbytes: int
     # The bytes of the regions that come before the storage's first. See Note [Alignment].
     lead: int = 0
-    # Where it computes and, on a GPU, the stream on which its ordinary memory was taken in.
     device: torch.device = private.CPU
+    # Of its ordinary memory on a GPU: the stream on which that was taken in, and the last to use it.
+    home: Stream | None = None
     stream: Stream | None = None
     # On the CPU, its blocks are parts of this. Those for a GPU have pinned pieces instead.
     memory: HostRegion | None = None

@@ -398,7 +398,9 @@ def _takes_the_slow_path_on_a_gpu(call: Call) -> bool:
         return False
 
     def spacing(tensor: Tensor) -> list[tuple[int, int]]:
-        return [(size, 0 if size == 1 else at) for size, at in zip(tensor.shape, tensor.stride(), strict=True)]
+        return [
+            (size, 0 if size == 1 else at) for size, at in zip(tensor.shape, tensor.stride(), strict=True)
+        ]
 
     first = lists[0][0]
     return not all(

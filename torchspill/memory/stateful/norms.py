@@ -84,7 +84,7 @@ class Norms:
         for question, circumstances in habit.asked:
             if question.layout.byte_range()[1] <= storage.nbytes:
                 # If there is no room now, the question itself will say so.
-                with contextlib.suppress(TorchspillError), circumstances.restored():
+                with contextlib.suppress(TorchspillError), circumstances._replace(stream=None).restored():
                     answers.append(_answer(question, storage))
         return [answer for answer in answers if answer is not None]
 

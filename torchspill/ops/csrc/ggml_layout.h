@@ -1,4 +1,5 @@
-// Where GGML's formats keep their codes and scales. The CUDA kernels and the CPU's portable path decode by this.
+// Where GGML's formats keep their codes and scales. The CUDA kernels and the CPU's portable path decode by
+// this.
 //
 // A block is read in runs of 16 values, each of which is (code - kZero) * scale + offset.
 // The includer defines SHARED, the qualifiers of a function, and from_half.
@@ -135,7 +136,8 @@ struct NibbleSuperBlock : Format<kId, 256, kLow + 128, 0, true> {
     const int scale = part < 4 ? a & 63 : (rest & 15) | (a >> 6) << 4;
     const int least = part < 4 ? b & 63 : (rest >> 4) | (b >> 6) << 4;
     Codes codes = field(Self::template bytes<kLow>(block, part / 2 * 32 + at % 32), part % 2 * 4, 4);
-    if constexpr (kBits == 5) codes = join(codes, field(Self::template bytes<16>(block, at % 32), part, 1, 4));
+    if constexpr (kBits == 5)
+      codes = join(codes, field(Self::template bytes<16>(block, at % 32), part, 1, 4));
     return {codes, from_half(uint16_t(head[0])) * scale, -from_half(uint16_t(head[0] >> 16)) * least};
   }
 };

@@ -74,7 +74,8 @@ inline void start() {
 }
 
 inline unsigned waiting(unsigned first, unsigned count, Wait wait) {
-  return std::count_if(fibers + first, fibers + first + count, [=](Fiber& fiber) { return fiber.wait == wait; });
+  return std::count_if(fibers + first, fibers + first + count,
+                       [=](Fiber& fiber) { return fiber.wait == wait; });
 }
 
 // False if only some of its lanes reach a shuffle.
@@ -103,7 +104,8 @@ inline bool run_block(unsigned order) {
     for (unsigned first = 0; first < blockDim.x; first += kLanes) {
       if (!run_warp(order & 1 ? blockDim.x - kLanes - first : first, order & 2)) return false;
     }
-    if (waiting(0, blockDim.x, Wait::kBlock) != blockDim.x) return waiting(0, blockDim.x, Wait::kDone) == blockDim.x;
+    if (waiting(0, blockDim.x, Wait::kBlock) != blockDim.x)
+      return waiting(0, blockDim.x, Wait::kDone) == blockDim.x;
   }
 }
 

@@ -1,8 +1,8 @@
 // GGML's block formats, on the CPU. The portable path decodes by ../ggml_layout.h, as CUDA does.
 //
-// For wide vectors, each has its own decode(block, emit), which calls emit(index, values) for every vector of the block, in any order.
-// Where scaling each code would cost an op, the commonest formats also multiply by bare codes, and scale the
-// sums:
+// For wide vectors, each has its own decode(block, emit), which calls emit(index, values) for every vector of
+// the block, in any order. Where scaling each code would cost an op, the commonest formats also multiply by
+// bare codes, and scale the sums:
 //   prepare(x, prepared) works out kPrepared floats from a block's worth of an input;
 //   dot(block, x, prepared, sum) adds the product to `sum`.
 // Blocks are read as bytes, since they need not be aligned.
@@ -114,7 +114,8 @@ INLINE Floats sum_of_32(const float* x) {
 
 template <int kId, int kBits, bool kHasOffset>
 struct NibbleBlock : layout::NibbleBlock<kId, kBits, kHasOffset> {
-  using layout::NibbleBlock<kId, kBits, kHasOffset>::kHighAt, layout::NibbleBlock<kId, kBits, kHasOffset>::kLowAt;
+  using layout::NibbleBlock<kId, kBits, kHasOffset>::kHighAt,
+      layout::NibbleBlock<kId, kBits, kHasOffset>::kLowAt;
 
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
@@ -329,8 +330,10 @@ INLINE void decode(const Byte* block, Emit emit) {
     using Wide = int32_t __attribute__((vector_size(4 * layout::kRun)));
     const Wide codes = __builtin_convertvector(__builtin_convertvector(Narrow(run.codes), Middle), Wide);
     UNROLL for (int i = 0; i < layout::kRun; i += kLanes) {
-      const Floats levels = to_floats(load(reinterpret_cast<const int32_t*>(&codes) + i, kWhole) - Block::kZero);
-      emit(at + i, Block::kHasOffset ? multiply_add(levels, splat(run.scale), splat(run.offset)) : levels * run.scale);
+      const Floats levels =
+          to_floats(load(reinterpret_cast<const int32_t*>(&codes) + i, kWhole) - Block::kZero);
+      emit(at + i, Block::kHasOffset ? multiply_add(levels, splat(run.scale), splat(run.offset))
+                                     : levels * run.scale);
     }
   }
 }
@@ -338,7 +341,8 @@ INLINE void decode(const Byte* block, Emit emit) {
 // Calls body<Block>() for the format with this GGML id. False if there is none.
 template <class Body>
 bool with_block(int64_t type, Body body) {
-  return layout::with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(type, body);
+  return layout::with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(type,
+                                                                                                     body);
 }
 
 }  // namespace torchspill::ggml

@@ -22,17 +22,18 @@ template <class Body>
 cudaError_t with_blocks(const uint8_t* bytes, int64_t type, int64_t channels, int64_t columns, Body body) {
   using namespace layout;
   cudaError_t status = cudaErrorInvalidValue;
-  with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(type, [&]<class Block>() {
-    const bool is_aligned = reinterpret_cast<uintptr_t>(bytes) % Block::kAlignment == 0;
-    status = is_aligned ? body(Blocks<Block>{bytes, channels, columns}) : cudaErrorMisalignedAddress;
-  });
+  with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(
+      type, [&]<class Block>() {
+        const bool is_aligned = reinterpret_cast<uintptr_t>(bytes) % Block::kAlignment == 0;
+        status = is_aligned ? body(Blocks<Block>{bytes, channels, columns}) : cudaErrorMisalignedAddress;
+      });
   return status;
 }
 
 }  // namespace
 
-KERNEL ggml_linear(const void* x, Dtype dtype, int64_t rows, const uint8_t* bytes, int64_t type, int64_t channels,
-                   int64_t columns, const float* bias, void* out, cudaStream_t stream) {
+KERNEL ggml_linear(const void* x, Dtype dtype, int64_t rows, const uint8_t* bytes, int64_t type,
+                   int64_t channels, int64_t columns, const float* bias, void* out, cudaStream_t stream) {
   return with_blocks(bytes, type, channels, columns, [&](const auto& weight) {
     return multiply(Floats(x, dtype), rows, weight, bias, Floats(out, dtype), stream);
   });

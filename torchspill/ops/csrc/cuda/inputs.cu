@@ -40,7 +40,8 @@ __global__ void round_rows(Floats x, int64_t rows, int64_t columns, const int8_t
     float largest = 0;
     for (int64_t at = first; at < columns; at += step) {
       const auto values = x.load<kEach>(row * columns + at, columns - at);
-      for (float value : values.at) largest = LargestMagnitude()(largest, fabsf(value) > threshold ? 0 : value);
+      for (float value : values.at)
+        largest = LargestMagnitude()(largest, fabsf(value) > threshold ? 0 : value);
     }
     const float range = across_block(largest, LargestMagnitude());
     if (threadIdx.x == 0) steps[row] = range / 127;
@@ -76,8 +77,8 @@ KERNEL find_outliers(const void* x, Dtype dtype, int64_t rows, int64_t columns, 
 // Writes a row of codes every `stride` bytes, with 0 in outlier columns, and what one step of each is worth.
 KERNEL quantize_rows(const void* x, Dtype dtype, int64_t rows, int64_t columns, const int8_t* outliers,
                      double threshold, int8_t* codes, int64_t stride, float* steps, cudaStream_t stream) {
-  return launch(round_rows, rows, threads_for(columns, 2 * kEach, 512), stream, Floats(x, dtype), rows, columns,
-                outliers, float(threshold), codes, stride, steps);
+  return launch(round_rows, rows, threads_for(columns, 2 * kEach, 512), stream, Floats(x, dtype), rows,
+                columns, outliers, float(threshold), codes, stride, steps);
 }
 
 }  // namespace torchspill

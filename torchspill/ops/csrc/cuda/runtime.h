@@ -21,8 +21,12 @@ enum class Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 
 constexpr int kWarp = 32, kMostWarps = 32;
 
-__host__ __device__ constexpr int64_t divide_up(int64_t size, int64_t step) { return (size + step - 1) / step; }
-__host__ __device__ constexpr int64_t at_most(int64_t value, int64_t most) { return value < most ? value : most; }
+__host__ __device__ constexpr int64_t divide_up(int64_t size, int64_t step) {
+  return (size + step - 1) / step;
+}
+__host__ __device__ constexpr int64_t at_most(int64_t value, int64_t most) {
+  return value < most ? value : most;
+}
 
 // Each kernel loops over `tasks` by the grid's size, so their number is not limited by CUDA's 32 bits.
 template <class... Parameters, class... Arguments>
@@ -90,7 +94,8 @@ struct Floats {
     Values<kCount> values;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values.at[i] = dtype == Dtype::kFloat16 ? from_half(bits.at[i]) : __uint_as_float(uint32_t(bits.at[i]) << 16);
+      values.at[i] =
+          dtype == Dtype::kFloat16 ? from_half(bits.at[i]) : __uint_as_float(uint32_t(bits.at[i]) << 16);
     }
     return values;
   }

@@ -14,7 +14,8 @@ struct Scaled {
   int group_shift;  // A group has 64 or 128 columns, or all of them.
 
   SHARED Run run_at(int64_t channel, int64_t column) const {
-    const auto bytes = Pack<int8_t, kRun>::load(codes + (channel >> kPacked) * columns + column, columns - column);
+    const auto bytes =
+        Pack<int8_t, kRun>::load(codes + (channel >> kPacked) * columns + column, columns - column);
     layout::Codes words;
     memcpy(&words, &bytes, sizeof words);
     words = kPacked ? layout::from_signed(layout::field(words, int(channel & 1) * 4, 4), 4)
@@ -24,8 +25,8 @@ struct Scaled {
 };
 
 template <class Body>
-cudaError_t with_codes(const int8_t* codes, const float* scales, int64_t channels, int64_t columns, int64_t group,
-                       bool packed, Body body) {
+cudaError_t with_codes(const int8_t* codes, const float* scales, int64_t channels, int64_t columns,
+                       int64_t group, bool packed, Body body) {
   const int shift = group >= columns ? 62 : group == 64 ? 6 : 7;
   return packed ? body(Scaled<true>{codes, scales, channels, columns, shift})
                 : body(Scaled<false>{codes, scales, channels, columns, shift});
@@ -52,7 +53,8 @@ __global__ void decode_transposed(Weight weight, Floats out) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values.at[i] = square[start + i][line];
     if (column + line < weight.columns) {
-      out.store((column + line) * weight.channels + channel + start, weight.channels - channel - start, values);
+      out.store((column + line) * weight.channels + channel + start, weight.channels - channel - start,
+                values);
     }
     __syncthreads();
   }
@@ -61,8 +63,8 @@ __global__ void decode_transposed(Weight weight, Floats out) {
 constexpr int kEach = 4;
 
 // A warp takes one group of one row of codes. The odd channel of a packed row joins the even one's bytes.
-__global__ void encode(Floats x, int8_t* codes, float* scales, int64_t channels, int64_t columns, int64_t group,
-                       int packed, float limit) {
+__global__ void encode(Floats x, int8_t* codes, float* scales, int64_t channels, int64_t columns,
+                       int64_t group, int packed, float limit) {
   const int64_t groups = divide_up(columns, group), tasks = (channels >> packed) * groups;
   for (int64_t task = thread_in_grid() / kWarp; task < tasks; task += threads_in_grid() / kWarp) {
     const int64_t row = task / groups, index = task % groups, stop = at_most((index + 1) * group, columns);
@@ -113,9 +115,11 @@ KERNEL weight_dequantize(const int8_t* codes, const float* scales, int64_t chann
 
 // `out` is [count, columns], from channel `first` on.
 KERNEL weight_tile(const int8_t* codes, const float* scales, int64_t channels, int64_t columns, int64_t group,
-                   int64_t packed, int64_t first, int64_t count, void* out, Dtype dtype, cudaStream_t stream) {
-  return with_codes(codes, scales, channels, columns, group, packed,
-                    [&](const auto& weight) { return decode(weight, first, count, Floats(out, dtype), stream); });
+                   int64_t packed, int64_t first, int64_t count, void* out, Dtype dtype,
+                   cudaStream_t stream) {
+  return with_codes(codes, scales, channels, columns, group, packed, [&](const auto& weight) {
+    return decode(weight, first, count, Floats(out, dtype), stream);
+  });
 }
 
 KERNEL weight_only_linear(const void* x, Dtype dtype, int64_t rows, const int8_t* codes, const float* scales,

@@ -29,7 +29,8 @@ template <class Weight>
 SHARED Values<kRun> values_at(const Weight& weight, int64_t channel, int64_t column) {
   const Run run = weight.run_at(channel, column);
   Values<kRun> values = levels_of<Weight>(run);
-  for (float& value : values.at) value = Weight::kHasOffset ? fmaf(value, run.scale, run.offset) : value * run.scale;
+  for (float& value : values.at)
+    value = Weight::kHasOffset ? fmaf(value, run.scale, run.offset) : value * run.scale;
   return values;
 }
 
@@ -91,7 +92,8 @@ __global__ void __launch_bounds__(kProductWarps* kWarp)
       if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp][i] = sum;
     }
     __syncthreads();
-    const int64_t row = first_row + threadIdx.x / kChannels, channel = first_channel + threadIdx.x % kChannels;
+    const int64_t row = first_row + threadIdx.x / kChannels,
+                  channel = first_channel + threadIdx.x % kChannels;
     if (threadIdx.x < kRows * kChannels && row < rows && channel < weight.channels) {
       Values<1> sum = {};
       for (unsigned warp = 0; warp < blockDim.x / kWarp; ++warp) sum.at[0] += of_warps[warp][threadIdx.x];
