@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py ops/test_quantize.py \
+	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py)
 
-.PHONY: demo test check-cuda lint benchmark
+.PHONY: demo test check-cuda check-8bit sanitize lint benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -13,6 +15,17 @@ check-cuda: .venv/ready
 	$(BIN)/python tests/gpu/compile_kernels.py sm_80 sm_90
 	TORCHSPILL_SIMULATE=1 $(BIN)/python -m pytest --numprocesses 2 tests/gpu $(ARGS)
 	$(BIN)/python benchmarks/gpu.py --tiny
+
+# In a folder of their own, as transformers imports torchao wherever it finds it.
+check-8bit: .venv/ready
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/8bit bitsandbytes torchao
+	PYTHONPATH=.venv/8bit $(BIN)/python -m pytest tests/eight_bit $(ARGS)
+
+# Python is not built with the sanitizers, so they are loaded first, and its leaks are not looked for.
+sanitize: .venv/ready
+	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(BIN)/python -m pytest --numprocesses 2 $(SANITIZED) -k "not (reference or compiled_ or dense_weight)" $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

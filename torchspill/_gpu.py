@@ -5,7 +5,7 @@ It reaches that through ``torch.get_device_module``, so that the tests can run i
 
 import os
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -80,6 +80,8 @@ class Usage(NamedTuple):
     peak: int
     #: All that has ever been allocated, other than by ``Gpu.allocate``.
     turnover: int
+    #: How many allocations have failed.
+    failures: int
 
 
 class Copy(NamedTuple):
@@ -119,14 +121,20 @@ class Gpu:
         return int(min(free + _cuda().memory_reserved(self.device), allowed))
 
     def usage(self) -> Usage:
-        counts = _cuda().memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]
-        return Usage(counts["current"], counts["peak"], counts["allocated"] - self._allocated)
+        stats = _cuda().memory_stats_as_nested_dict(self.device)
+        counts = stats["allocated_bytes"]["all"]
+        return Usage(
+            counts["current"], counts["peak"], counts["allocated"] - self._allocated, stats["num_ooms"]
+        )
 
     def pin(self, address: int, nbytes: int) -> None:
         """Not torch's own pinned memory, which rounds sizes up to a power of two."""
         with on_device(self.device):
             status = int(_cuda().cudart().cudaHostRegister(address, nbytes, _PINNED_FOR_EVERY_DEVICE))
         if status:
+            # CUDA keeps the error for whichever kernel is launched next.
+            with suppress(RuntimeError), private.without_dispatch():
+                torch.ones(1, device=self.device)
             raise TorchspillError(
                 f"CUDA could not pin {format_size(nbytes)} more of host memory (error {status}). "
                 'Lower budget["cpu"], or raise the limit on locked memory (`ulimit -l`).'

@@ -44,6 +44,10 @@ def never_compiled(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
+    # Or the compiler would try this frame itself, wherever it lets code run eagerly.
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, skip))
     return cast(Function, call)
 
 
@@ -107,6 +111,15 @@ def called_to_flatten_an_rnn() -> bool:
     """Of the calling function, through its decorators and a comprehension."""
     frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 8)
     return any(frame.f_code is torch.nn.RNNBase.flatten_parameters.__code__ for frame, _ in frames)
+
+
+_GO_BETWEENS = ("torchspill.memory.", __name__, "torch._compile", "torch._dynamo.eval_frame", "torch._tensor")
+
+
+def calling_module() -> str:
+    """The name of the module whose code called a paged tensor's method."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((name for name in names if not name.startswith(_GO_BETWEENS)), "")
 
 
 def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
@@ -309,6 +322,51 @@ def cpu_has_vnni() -> bool:
     return torch.cpu._is_vnni_supported()
 
 
+# --- Compiling, tracing and profiling ---
+
+
+def compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """What ``module.compile()`` or ``torch.compile(module)`` made."""
+    return vars(module).get(_compiled_attribute(module))
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """torch leaves it out of copies and pickles."""
+    vars(module)[_compiled_attribute(module)] = call
+
+
+def _compiled_attribute(module: torch.nn.Module) -> str:
+    return "forward" if "_orig_mod" in module._modules else "_compiled_call_impl"
+
+
+def tensor_holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Changing these runs no hook."""
+    return module._parameters, module._buffers
+
+
+def fake_tensor_mode() -> contextlib.AbstractContextManager[Any]:
+    """Tensors have a device, and no values."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def after_each_op(callback: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            callback(result := op(*args, **(kwargs or {})))
+            return result
+
+    return Mode()
+
+
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+# Unlike record_function, it is no op, so no mode sees it.
+profiler_range: Callable[[str], contextlib.AbstractContextManager[Any]] = _C._profiler._RecordFunctionFast
+
+
 # --- Autograd ---
 
 
@@ -335,8 +393,12 @@ def can_push_saved_tensor_hooks() -> bool:
     return current_pack_hook() is None and _C._autograd._saved_tensors_hooks_is_enabled()
 
 
+def current_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return _C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
+
+
 def current_pack_hook() -> object:
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = current_saved_tensor_hooks()
     return None if hooks is None else hooks[0]
 
 

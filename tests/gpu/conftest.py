@@ -19,11 +19,16 @@ def pytest_report_header():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _repeatable():
+def _quick_collections():
     gc.collect()
     gc.freeze()  # Collections are slow over everything that transformers imports.
-    if not IS_SIMULATED:  # Otherwise plain PyTorch does not give the same bits twice.
-        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(request):
+    """Otherwise plain PyTorch does not give the same bits twice. Mixtral counts its experts by histc."""
+    if not IS_SIMULATED:
+        torch.use_deterministic_algorithms(True, warn_only="mixtral" in request.node.name)
         torch.utils.deterministic.fill_uninitialized_memory = False
 
 

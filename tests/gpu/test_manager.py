@@ -9,6 +9,7 @@ from torch import nn
 
 import torchspill
 from torchspill import BudgetError, Manager, TorchspillError
+from torchspill.memory.stateful.storage import storage_of
 
 from devices import DEVICE, THREE_TIERS, assert_matches, cuda, room_for
 from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, is_paged
@@ -144,6 +145,47 @@ def test_resident_gives_an_address_on_the_gpu():
     assert (-weight).tolist() == expected
 
 
+def test_an_address_or_a_storage_is_the_gpus_and_a_true_alias():
+    model, manager = by_manage()
+    detached = model[0].weight.detach()
+    storage = torch._C._construct_storage_from_data_pointer(detached.data_ptr(), DEVICE, detached.nbytes)
+    assert detached.untyped_storage().data_ptr() == storage.data_ptr()
+    torch.empty(0, device=DEVICE).set_(storage).fill_(2)
+    storage = model[2].weight.untyped_storage()
+    model[2].weight.detach().add_(1)
+    assert storage.device == DEVICE
+    storage.fill_(0)
+    del storage, detached
+    evict_all(manager)
+    assert all(map(is_paged, model.parameters()))
+    assert (model[0].weight == 2).all() and not model[2].weight.any()
+
+
+def test_with_a_full_disk_saving_takes_no_room_on_the_gpu(tmp_path):
+    model = Language("gpt2")
+    expected = copy.deepcopy(model.net.state_dict())
+    manager = torchspill.manage(model, {"cuda": "192KiB", "disk": "64KiB"}, device=DEVICE)
+    torch.save(model.net.state_dict(), tmp_path / "state.pt")
+    model.net.save_pretrained(tmp_path)
+    assert manager.stats().shared_bytes == 0
+    assert_same_bits(torch.load(tmp_path / "state.pt", weights_only=True), expected)
+    saved = load_file(tmp_path / "model.safetensors")
+    assert expected.keys() - saved.keys() == {"lm_head.weight"}
+    assert_same_bits(saved, {name: expected[name] for name in saved})
+    model.net.lm_head.weight.detach().zero_()
+    torch.save(model.net.state_dict(), tmp_path / "state.pt")
+    assert not torch.load(tmp_path / "state.pt", weights_only=True)["lm_head.weight"].any()
+
+
+def test_an_rnn_that_was_flattened_gets_storages_of_its_own():
+    rnn = nn.RNN(64, 64).to(DEVICE)
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(rnn.parameters()).detach(), rnn.parameters())
+    expected = rnn(x := torch.randn(3, 64, device=DEVICE))[0].detach()
+    torchspill.manage(rnn, THREE_TIERS)
+    assert len({storage_of(weight) for weight in rnn.parameters()}) == 4
+    assert_same_bits(rnn(x)[0], expected)
+
+
 def test_a_budget_that_is_too_small_names_the_least():
     torchspill.manage(model := MLP(), {"cuda": "16KiB"}, device=DEVICE)
     with pytest.raises(BudgetError, match=r"GPU budget.*'0.weight'") as raised:
@@ -160,7 +202,7 @@ def test_pinned_memory_is_sized_by_what_it_holds():
     assert "pinned RAM" in manager.report()
 
 
-# CUDA's allocator takes memory 20 MiB at a time, so these two need a model that is larger than the others.
+# CUDA's allocator takes memory 20 MiB at a time, so these need a model that is larger than the others.
 def large():
     return MLP(1024, 12)
 
@@ -180,6 +222,17 @@ def test_running_out_of_memory_evicts_and_retries():
         assert manager.stats().bytes_downloaded
         del ballast
     assert_same_bits(program(model), expected)
+
+
+def test_after_an_error_in_an_op_that_is_not_paged_there_is_more_room():
+    with room_for(120 * MIB):
+        torchspill.manage(model := large(), device=DEVICE)
+        train(model, optimizers := OPTIMIZERS["sgd"](model.parameters()), steps=2)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(50 * MIB, dtype=torch.uint8, device=DEVICE)
+        with torch.no_grad():
+            model.loss()
+        assert torch.empty(50 * MIB, dtype=torch.uint8, device=DEVICE).nbytes and optimizers
 
 
 def test_auto_leaves_room_for_what_is_not_managed():

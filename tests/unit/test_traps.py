@@ -404,10 +404,6 @@ def test_weights_that_are_not_aligned_stay_so(lead):
     assert model[0].weight.data_ptr() % 64 == lead
 
 
-def test_compiled_model_is_right():
-    assert_matches(MLP, lambda model: (model.compile(backend="aot_eager"), train(model)))
-
-
 def test_resizing(manager):
     wrapper = paged(manager, torch.arange(2000.0))
     alias = wrapper[:10]

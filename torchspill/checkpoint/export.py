@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspill._optional import require
+from torchspill._progress import with_progress
 from torchspill.checkpoint import trees
 from torchspill.checkpoint.reading import Reader
 from torchspill.errors import OperandError
@@ -31,7 +32,7 @@ def export_safetensors(folder: Path, output: Path, spill_dir: Path | None) -> li
         manage(seed, _BUDGET, spill_dir=spill_dir)
         tensors: dict[str, Tensor] = {
             name: trees.with_tensors(skeleton, lambda key: reader.fill(key, reader.blank(key, seed[0])))
-            for name, skeleton in saved.items()
+            for name, skeleton in with_progress("exporting", saved.items())
             if trees.key_of(skeleton) is not None or trees.quantized_parts(skeleton) is not None
         }
         save_safetensors(output, tensors)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchspill import _torch_private as private
+from torchspill._progress import with_progress
 from torchspill._sizes import KIB
 from torchspill.checkpoint import names, trees
 from torchspill.checkpoint.boxes import identity, placed
@@ -80,13 +81,13 @@ class _Load:
             self.extra = trees.with_tensors(extra, self._extra_tensor)
         except (KeyError, TypeError, AttributeError, IndexError) as error:
             raise damaged(self._folder, f"the list of its contents makes no sense ({error!r})") from error
-        for key, target in self._fills.values():
+        for key, target in with_progress("checking the checkpoint", self._fills.values()):
             reader.check(key, target)
         return list(reader.manifest.files)
 
     def restore(self) -> None:
         with torch.no_grad():
-            for key, target in self._fills.values():
+            for key, target in with_progress("loading", self._fills.values()):
                 self._reader.fill(key, target)
         # Most of it is in place already. This is for hooks, extra state, and entries that were copies.
         self._model.load_state_dict(self._state_dict)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
+from torchspill._progress import with_progress
 from torchspill._sizes import MIB
 from torchspill.checkpoint import names, trees, writing
 from torchspill.checkpoint.boxes import Box, held_parts, identity, placements_of
@@ -106,7 +107,9 @@ class _Save:
         with writing.explaining_failure(self._folder):
             self._file = writing.DataFile(self._folder, offers[0].save_id, self._rank)
             self._stack.callback(self._file.close)
-            self._tensors = {key: self._store(key, taken) for key in self._flat.tensors}
+            self._tensors = {
+                key: self._store(key, taken) for key in with_progress("saving", self._flat.tensors)
+            }
         for key, tensor in self._flat.tensors.items():
             if key in offers[0].shapes and not private.is_distributed(tensor):
                 whole = (chunk for part in held_parts(tensor).items() for chunk in _chunks(*part))

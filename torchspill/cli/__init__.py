@@ -9,15 +9,28 @@ import torchspill
 from torchspill.cli.build import build
 from torchspill.cli.doctor import doctor
 from torchspill.cli.export import export
+from torchspill.cli.plan import plan
 from torchspill.ops.toolchain import INSTRUCTION_SETS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="torchspill", description="Checks and prepares a machine, and exports checkpoints."
+        prog="torchspill", description="Plans a run, checks and prepares a machine, and exports checkpoints."
     )
     parser.add_argument("--version", action="version", version=f"torchspill {torchspill.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("plan", help="say what training a language model needs, from its config")
+    command.add_argument("model", help="a name on the Hugging Face hub, a folder, or a config.json")
+    command.add_argument("--budget", default="auto", help="such as 2GiB (default: what is free)")
+    command.add_argument("--tokens", type=int, default=1024, help="in a step (default: 1024)")
+    command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the config's")
+    command.add_argument("--checkpointing", action="store_true", help="with gradient checkpointing")
+    command.add_argument("--tflops", type=float, help="the speed of compute (default: this CPU's, measured)")
+    command.add_argument("--spill-dir", type=Path, help="the folder to measure (default: the manager's)")
+    command.set_defaults(
+        run=lambda o: plan(o.model, o.budget, o.tokens, o.dtype, o.checkpointing, o.tflops, o.spill_dir)
+    )
 
     command = commands.add_parser(
         "doctor", help="show versions, tiers, the disk's speed and each op's status"

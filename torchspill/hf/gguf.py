@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchspill._progress import with_progress
 from torchspill.errors import FormatError
 from torchspill.hf.weights import blank_tensor
 from torchspill.memory.pager import Pager
@@ -112,7 +113,7 @@ class GGUFModel:
     def read_weights(self, pager: Pager, config: Any) -> dict[str, Tensor]:
         """Paged copies, under transformers' names."""
         weights = {}
-        for name, renamed in self._names.items():
+        for name, renamed in with_progress("loading", self._names.items()):
             heads = None
             if self._architecture == "llama":
                 by_layer = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}

@@ -4,11 +4,14 @@ import contextlib
 import copy
 import itertools
 import os
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torchspill._optional import require
+from torchspill._progress import is_on_a_terminal
 from torchspill.errors import FormatError, OptionError
 from torchspill.hf.gguf import GGUFModel
 from torchspill.hf.quantizer import Quantizer
@@ -75,7 +78,7 @@ def from_pretrained(
     wants_info = kwargs.pop("output_loading_info", False)
 
     # transformers does the renaming, casting, merging and tying, on tensors that are already paged.
-    with manager._building():
+    with manager._building(), _quiet_in_a_log(transformers):
         if gguf is None:
             paths = find_weight_files(name, variant, use_safetensors, **hub)
             read = (entry for path in paths for entry in read_weights(path, manager._pager))
@@ -97,6 +100,21 @@ def from_pretrained(
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     manager.manage(model)
     return (model, info) if wants_info else model
+
+
+@contextlib.contextmanager
+def _quiet_in_a_log(transformers: Any) -> Iterator[None]:
+    logging = transformers.utils.logging
+    if is_on_a_terminal() or not logging.is_progress_bar_enabled():
+        yield
+        return
+    with warnings.catch_warnings(action="ignore"):  # The hub warns if the environment overrules it.
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        with warnings.catch_warnings(action="ignore"):
+            logging.enable_progress_bar()
 
 
 def _with_gguf_config(transformers: Any, gguf: GGUFModel, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchspill._progress import with_progress
 from torchspill._sizes import MIB
 from torchspill.errors import FormatError
 from torchspill.memory.pager import Pager
@@ -71,7 +72,7 @@ def find_file(name: str, filename: str, **hub: Any) -> Path:
 def read_weights(path: Path, pager: Pager) -> Iterator[tuple[str, Tensor]]:
     """Paged copies of a file's tensors, in the file's dtypes."""
     reader = _Reader(path)
-    paged = ((name, _page(name, reader, pager)) for name in reader.names)
+    paged = ((name, _page(name, reader, pager)) for name in with_progress("loading", reader.names))
     return paged if reader.quantized is None else iter(assemble(path, dict(paged), reader.quantized).items())
 
 

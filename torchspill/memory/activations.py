@@ -1,7 +1,9 @@
 """Pages the tensors that autograd saves for the backward pass."""
 
+import contextlib
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import copy_of
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, storage_of
 
 _LABEL = Label(Kind.ACTIVATION, "the forward pass")
 
@@ -56,8 +58,7 @@ class Activations:
             or pager.closed
             or not (_is_worth_paging(tensor) and pager.already_serves(tensor.device))
         ):
-            # An output that held its own graph would never be freed.
-            return _Saved(tensor if tensor.is_leaf else tensor.detach(), version)
+            return _kept(tensor)
         with pager.exclusive():
             pager.prepare()
             storage = pager.adopt(tensor.untyped_storage(), _LABEL)
@@ -65,6 +66,39 @@ class Activations:
         private.set_data(witness, torch.empty(0, device=tensor.device))
         leaf = weakref.ref(tensor) if tensor.is_leaf else None
         return _Saved(witness, version, Layout.of(tensor), storage, leaf)
+
+
+def _kept(tensor: Tensor) -> _Saved:
+    # An output that held its own graph would never be freed.
+    return _Saved(tensor if tensor.is_leaf else tensor.detach(), private.version(tensor))
+
+
+@contextlib.contextmanager
+def saving_copies_as(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """In each pair, what is saved of the ordinary copy is kept as a view of the paged original."""
+    if not torch.is_grad_enabled():
+        yield
+        return
+    by_storage = {private.storage_id(copy.untyped_storage()): original for copy, original in pairs}
+    pack_others, unpack_others = private.current_saved_tensor_hooks() or (_kept, _unpack)
+
+    @private.never_compiled
+    def pack(tensor: Tensor) -> tuple[Callable[..., Any], Any]:
+        is_plain = type(tensor) is Tensor and private.is_ordinary(tensor)
+        original = by_storage.get(private.storage_id(tensor.untyped_storage())) if is_plain else None
+        if original is None or private.version(tensor):
+            return unpack_others, pack_others(tensor)
+        skipped, layout = Layout.of(original).byte_range()[0], Layout.of(tensor)
+        layout = layout._replace(offset=layout.offset + skipped // tensor.itemsize)
+        return _unpack, _Saved(original.detach(), private.version(original), layout, storage_of(original))
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, _unpack_by_its_packer):
+        yield
+
+
+@private.never_compiled
+def _unpack_by_its_packer(packed: tuple[Callable[..., Tensor], Any]) -> Tensor:
+    return packed[0](packed[1])
 
 
 def _is_worth_paging(tensor: Tensor) -> bool:
@@ -94,11 +128,15 @@ def _unpack(saved: _Saved) -> Tensor:
         return tensor
     if leaf is not None and (alive := leaf()) is not None:
         return alive
+    with storage.pager.exclusive():
+        outside = storage.outside()
+        return read_whole(storage, layout) if outside is None else layout.over(outside)
+
+
+def read_whole(storage: PagedStorage, layout: Layout) -> Tensor:
+    """An ordinary copy, as a step of the schedule."""
     pager = storage.pager
     assert isinstance(pager, Pager)
     with pager.exclusive():
-        outside = storage.outside()
-        if outside is not None:
-            return layout.over(outside)
         pager.prepare()
         return copy_of(layout, lambda start, stop: pager.read(storage, start, stop))

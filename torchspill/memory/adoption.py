@@ -83,6 +83,7 @@ class Adopter:
 
     def adopt_model(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
         """With ``spare_graphs``, tensors that a live graph refers to are left for later."""
+        _unflatten_rnns(model)
         for name, parameter in model.named_parameters():
             if not (spare_graphs and _is_in_a_graph(parameter)):
                 self.adopt_parameter(parameter, name, rename=rename)
@@ -224,6 +225,14 @@ def refuse_scripted(model: nn.Module) -> None:
                 f"The module {name or module.original_name!r} is TorchScript, which keeps its parameters "
                 "where they cannot be paged. Manage the module that it was made from."
             )
+
+
+def _unflatten_rnns(model: nn.Module) -> None:
+    """cuDNN takes the address of a storage that holds all of an RNN's weights, and no op fetches it."""
+    for rnn in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
+        for weight in rnn.parameters(recurse=False):
+            if not weight.is_cpu and _can_swap(weight) and weight.untyped_storage().nbytes() > weight.nbytes:
+                weight.data = weight.data.clone()
 
 
 def _is_in_a_graph(parameter: Tensor) -> bool:

@@ -65,6 +65,17 @@ class Copier:
             copy_bytes(copy.data_ptr(), outside.data_ptr() + start, stop - start)
         return copy
 
+    def copy_to_host(self, storage: PagedStorage) -> UntypedStorage:
+        """Of a storage on a GPU. It is current for as long as the backing is ``exposed``."""
+        copy = UntypedStorage(storage.nbytes, device=private.CPU)
+        for block, first, last in storage.parts(0, storage.nbytes):
+            if block.frame is not None and block in block.frame.filled:
+                copy[first:last].copy_(self.copy_out(storage, first, last))
+            else:
+                self._mover.copy_out(block, first, last, copy.data_ptr() + first)
+        storage.backing.exposed = True
+        return copy
+
     def show_on_disk(self, storage: PagedStorage) -> UntypedStorage:
         """A CPU storage, even of a tensor on a GPU."""
         mover = self._mover

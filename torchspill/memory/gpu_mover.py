@@ -5,8 +5,8 @@ The host only queues work, so each hazard has a wait, and nearly all of those ar
 
 - An upload waits for earlier kernels, which may be using the memory that its frame was given, and for the
   download that is still filling its source.
-- A kernel waits for the uploads of its blocks, the downloads of those that it writes, and the stream that used
-  its frame last.
+- A kernel waits for the uploads of its blocks, the downloads of those that it writes, and the stream that
+  used its frame last.
 - A download waits for the kernels that wrote its blocks.
 - Before a frame's memory goes back to torch, the stream that it was allocated on waits for all of the above.
   So torch may reuse it at once, with no ``record_stream``, whose delays would make the peak vary.
@@ -31,6 +31,7 @@ from torchspill.memory.planner import slack_bytes
 from torchspill.memory.residents import Residents
 from torchspill.memory.stateful import Ledger, TensorState
 from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode
+from torchspill.memory.tiers.history import in_the_profiler
 from torchspill.memory.tiers.pinned import PinnedPool
 
 _WHOLE_STORAGES_IN_A_BUDGET = 8
@@ -157,6 +158,7 @@ class GpuMover:
                 try:
                     memory = self.gpu.allocate(sum(other.size for other in run))
                 except torch.OutOfMemoryError:
+                    self.room.measure_capacity()
                     return False
                 self.residents.offer(self._new_frame(run, memory, self.gpu.current_stream()))
             if not self._mover.stage_if_ready(block):
@@ -239,7 +241,8 @@ class GpuMover:
         if block.last_copy is not None:
             self.gpu.uploads.wait_event(block.last_copy)
         copies = [Copy(frame.address + at, host, nbytes) for at, host, nbytes in block.host_ranges()]
-        frame.uploads[block] = block.last_copy = self.gpu.upload(copies)
+        with in_the_profiler("start upload", block.backing.label.kind.value, block.backing.label.name):
+            frame.uploads[block] = block.last_copy = self.gpu.upload(copies)
         frame.filled.add(block)
         self.bytes_uploaded += block.size
         self._mover.residents.mark_used(block)
@@ -315,7 +318,8 @@ class GpuMover:
         self._mover.fetch(block, read=False)
         self.gpu.downloads.wait_stream(frame.stream)
         copies = [Copy(host, frame.address + at, nbytes) for at, host, nbytes in block.host_ranges()]
-        frame.downloads[block] = block.last_copy = self.gpu.download(copies)
+        with in_the_profiler("start download", block.backing.label.kind.value, block.backing.label.name):
+            frame.downloads[block] = block.last_copy = self.gpu.download(copies)
         block.dirty = True
         frame.dirty.remove(block)
         self.bytes_downloaded += block.size

@@ -14,7 +14,7 @@ class GpuRoom:
         self._gpu = gpu
         self._policy = policy
         self._has_seen_a_step = False
-        self._last_unmanaged, _, self._last_turnover = gpu.usage()
+        self._last_unmanaged, _, self._last_turnover, _ = gpu.usage()
         self._least_since_measured = 0
         self.measure_capacity()
 
@@ -24,14 +24,17 @@ class GpuRoom:
         self._least_since_measured = min(self._least_since_measured, self.used_bytes)
 
     def measure_capacity(self) -> None:
-        """Other processes take and give back memory too."""
+        """Other processes take and give back memory too. Failures so far count as dealt with."""
+        self._failures = self._gpu.usage().failures
         self.capacity = self._gpu.capacity()
         self._decide()
 
     def measure_unmanaged(self) -> None:
         """torch's peak is the user's to reset, so a spike since the last call is known only by two bounds."""
-        now, peak, turnover = self._gpu.usage()
+        now, peak, turnover, failures = self._gpu.usage()
         spike = min(peak - self._least_since_measured, self._last_unmanaged + turnover - self._last_turnover)
+        if failures > self._failures:  # In an op that had no paged operand. It leaves no peak to go by.
+            self._failures, spike = failures, max(spike, self.capacity - self.used_bytes // 2)
         self._last_unmanaged, self._last_turnover = now - self.used_bytes, turnover
         self._least_since_measured = self.used_bytes
         if (unmanaged := max(self._last_unmanaged, spike)) > self.peak_unmanaged:

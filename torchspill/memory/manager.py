@@ -21,13 +21,16 @@ from torchspill.memory.budget import Budget
 from torchspill.memory.options import Options
 from torchspill.memory.pager import Pager
 from torchspill.memory.pins import show_to_forks
-from torchspill.memory.report import Stats, collect_stats, format_report
+from torchspill.memory.report import format_report
 from torchspill.memory.stateful import Ledger
 from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, storage_of
+from torchspill.memory.stats import Stats, collect_stats
 from torchspill.memory.tiers.disk import DiskTier
+from torchspill.memory.timeline_page import timeline_page
 from torchspill.memory.tracker import Tracker
+from torchspill.quant.files.atomic import replacing
 from torchspill.quant.packed import PackedTensor
 
 
@@ -150,8 +153,16 @@ class Manager:
             return collect_stats(self._pager)
 
     def report(self) -> str:
-        """The stats, for people."""
-        return format_report(self.stats())
+        """The stats, for people, and what would help."""
+        return format_report(self.stats(), self._tracker.habits)
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page: the last step's memory by tier and kind, its transfers and its stalls."""
+        with self._pager.exclusive():
+            step = self._pager.timeline.last_step()
+        page = timeline_page(step, self.report())
+        with replacing(os.path.expanduser(path)) as partial:
+            partial.write_text(page, encoding="utf-8", errors="backslashreplace")
 
     def close(self, discard: bool = False) -> None:
         """Gives ordinary tensors back and frees the rest. Refuses, changing nothing, if they would not fit.

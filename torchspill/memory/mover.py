@@ -5,7 +5,6 @@ what they have finished takes effect when it is *settled*.
 """
 
 import ctypes
-import time
 from typing import cast
 
 from torchspill import _libc
@@ -94,8 +93,7 @@ class Mover:
             backing.memory = backing.memory or self.host.reserve(backing.padded_bytes)
             backing.memory.commit(block.start, block.size)
         if read and block.stored:
-            assert backing.disk is not None
-            block.transfer = self.transfers.read(backing.disk, block.start, block.buffers(), block)
+            self._start("read", block)
         backing.blocks_in_memory += 1
         self.residents.add(block)
         block.place(self.host.name)
@@ -184,8 +182,7 @@ class Mover:
     def write_back(self, block: Block) -> None:
         if block.dirty:
             self.settle(block)
-            disk = self.disk_region(block.backing)
-            block.transfer = self.transfers.write(disk, block.start, block.buffers(), block, block.last_copy)
+            self._start("write", block)
             block.dirty = False
 
     def write_back_early(self, block: Block) -> None:
@@ -245,6 +242,12 @@ class Mover:
 
     # --- Transfers ---
 
+    def _start(self, verb: str, block: Block) -> None:
+        cargo, disk = block.backing.label.cargo(verb, block.size), self.disk_region(block.backing)
+        block.transfer = self.transfers.start(
+            cargo, disk, block.start, block.buffers(), block, block.last_copy
+        )
+
     def settle(self, block: Block) -> None:
         """Waits for the block's transfer, if it has one. A failure is raised here, on the calling thread."""
         error = self._settle(block)
@@ -302,9 +305,9 @@ class Mover:
                     ctypes.memmove(address + first - start, source + first - at, last - first)
         elif block.stored:
             assert backing.disk is not None
-            began = time.perf_counter()
-            backing.disk.read_unaligned(backing.lead + start, target)
-            self.transfers.stall_seconds += time.perf_counter() - began
+            cargo, history = backing.label.cargo("read", stop - start), self.transfers.history
+            with history.stalled(cargo), history.transferring(cargo):
+                backing.disk.read_unaligned(backing.lead + start, target)
             self.transfers.bytes_read += stop - start
         else:
             target[:] = bytes(stop - start)

@@ -39,6 +39,7 @@ from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, lead_of
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tiers.host import HostTier
 from torchspill.memory.tiers.pinned import PinnedPool
+from torchspill.memory.timeline import Timeline
 
 _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
@@ -74,10 +75,15 @@ class Pager:
         self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         self.shared = SharedStorages()
         self.pins = Pins(self.mover, self.forecast)
+        self.timeline = Timeline(self.mover, self.storages)
         self._copier = Copier(self.mover, self.pins)
         self._dead: deque[tuple[Backing, list[Block]]] = deque()
         self._adoption_failed = False
         self._shown: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        # What savers get of a GPU's tensors while the disk is full. They are kept, so that addresses differ.
+        self._host_copies: weakref.WeakKeyDictionary[PagedStorage, UntypedStorage] = (
+            weakref.WeakKeyDictionary()
+        )
         self._lock = Exclusion()
         self._pid = os.getpid()
         if options.gpu is not None:
@@ -107,6 +113,7 @@ class Pager:
             room = GpuRoom(gpu, options.policy, options.gpu_budget)
             self.mover.pinned = PinnedPool(self.mover.host, gpu, self.block_bytes)
             self.pins.gpu = GpuMover(gpu, room, self.mover, self.forecast, self.ledger, options.eviction)
+            self.timeline.gpu = self.pins.gpu
             self._room = dataclasses.replace(self._room, budget=options.host_room(on_gpu=True).budget)
             self.mover.limit = options.policy.kept_bytes(self._room)
         return self.already_serves(device)
@@ -178,11 +185,13 @@ class Pager:
         if self._shown:
             gc.collect()  # torch.save leaves its storages in a cycle, and they keep the values on disk.
             self._shown.clear()
+        self._host_copies.clear()
         self.tidy()
         self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)
         self.deferrals.begin_round()
         if self.gpu is not None and self.forecast.passes:
             self.gpu.room.note_whole_step()
+        self.timeline.begin_pass(self.forecast.updated)
         self.forecast.begin_pass(kind, trains, bool(self.deferrals))
         on_gpu = 0 if self.gpu is None else self.gpu.room.kept
         self.mover.outlook.begin_pass(self.mover.limit, on_gpu)
@@ -245,6 +254,7 @@ class Pager:
                 covered = (first, last) == block.byte_range
                 wanted = Mode.WRITE if mode is Mode.OVERWRITE and not covered else mode
                 pin.blocks[block] = wanted if pin.blocks.get(block, wanted) is wanted else Mode.WRITE
+        self.timeline.tick()
         self.pins.acquire(op, pin)
         for storage, stop in reach.items():
             # It ends with the span, so a kernel that would resize its output past that raises.
@@ -253,11 +263,11 @@ class Pager:
             pin.storages[storage] = storage.real_storage(address, stop, owner)
         return pin
 
+    def limit_on(self, device: torch.device) -> int:
+        return self.mover.limit if self.gpu is None or device == private.CPU else self.gpu.room.limit
+
     def has_room_for(self, nbytes: int, device: torch.device) -> bool:
-        return (
-            nbytes
-            <= (self.mover.limit if self.gpu is None or device == private.CPU else self.gpu.room.limit) // 4
-        )
+        return nbytes <= self.limit_on(device) // 4
 
     def unpin(self, pin: Pin, succeeded: bool) -> None:
         self.pins.let_go(pin, succeeded)
@@ -281,6 +291,7 @@ class Pager:
         return storage
 
     def clear(self, storage: PagedStorage) -> None:
+        self._host_copies.pop(storage, None)
         self._free(storage.backing, storage.blocks)
         self.pins.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
 
@@ -384,19 +395,26 @@ class Pager:
             real = pin.storages[storage]
             self.unpin(pin, succeeded=True)
             return real
+        if on_disk and storage.backing.exposed and storage in self._host_copies:
+            return self._host_copies[storage]
         if on_disk:
+            self._host_copies.pop(storage, None)
             try:
                 real = self._copier.show_on_disk(storage)
                 self._shown.add(real)
                 return real
             except TorchspillError:
                 self._adoption_failed = True  # A full disk must not stop the user from saving to another one.
+            if storage.on_gpu:
+                self._host_copies[storage] = self._copier.copy_to_host(storage)
+                return self._host_copies[storage]
         self.make_ordinary(storage, self.copy_out(storage, 0, storage.nbytes))
         assert storage.ordinary is not None
         return storage.ordinary
 
     def make_ordinary(self, storage: PagedStorage, values: UntypedStorage) -> None:
         blocks, storage.blocks, storage.ordinary = storage.blocks, [], values
+        self._host_copies.pop(storage, None)
         if storage.window is not None and storage.window.region is not None:
             storage.window = storage.window_storage = None
         self._free(storage.backing, blocks)
@@ -417,6 +435,7 @@ class Pager:
         self.closed = True
         self.forecast.clear()
         self.norms = Norms()
+        self._host_copies.clear()
         if self.gpu is not None:
             self.gpu.close()
         self.mover.close()

@@ -12,6 +12,8 @@ from torchspill import _torch_private as private
 from torchspill.memory import hooks
 from torchspill.memory.activations import Activations
 from torchspill.memory.adoption import Adopter, refuse_scripted
+from torchspill.memory.advice import Habits
+from torchspill.memory.compiled import prepare_if_compiled
 from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.quant.packed import PackedTensor
@@ -32,6 +34,7 @@ class Tracker:
         self.adopter = Adopter(pager)
         # A tensor that is adopted as it is registered gets its full name at the next forward pass.
         self.names_are_partial = False
+        self.habits = Habits()
         self._pager = pager
         self._activations = Activations(pager) if activations else None
         self._calls = _Calls()
@@ -47,6 +50,7 @@ class Tracker:
         """Like ``adopt``, with the shards and aliases that no module lists."""
         for module in model.modules():
             hooks.watch(module, self)
+            prepare_if_compiled(module)
         shards = self.adopter.sharding.find(functools.partial(hooks.is_watched, self))
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
         self.adopter.adopt_shards(shards)
@@ -81,6 +85,7 @@ class Tracker:
             self.adopt_whole(module, rename=rename, spare_graphs=True)
             if self._pager.forecast.updated or self._opener == id(module) or self._opener not in self._roots:
                 self._opener = id(module)
+                self.habits.note_pass(self._pager.mover.transfers.stall_seconds)
                 self._pager.begin_pass(id(module), torch.is_grad_enabled())
 
     @private.never_compiled
@@ -117,6 +122,7 @@ class Tracker:
                 return
             if not after:
                 self._pager.deferrals.note_step(id(optimizer))
+                self.habits.note_step(optimizer)
             self.adopter.adopt_optimizer(optimizer)
             self.adopter.adopt_aliases()
             self._pager.page_all_unshared()

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from torchspill._progress import with_progress
 from torchspill._sizes import format_size
 from torchspill.errors import OperandTypeError, OptionError
 from torchspill.nn.module import Module
@@ -74,7 +75,7 @@ def quantize_model(
     """
     tasks, before = plan(model, format, skip, group_size), _bytes_of(model)
     done = []
-    for task in tasks:
+    for task in with_progress("quantizing", tasks):
         layer, module, attribute = task.holders[0]
         if task.format is not None:
             done.append((task, task.quantize(getattr(module, attribute), f"{layer}.{attribute}".lstrip("."))))

@@ -35,7 +35,7 @@ struct Allocation {
   int64_t address, nbytes, stream;
 };
 struct State {
-  int64_t capacity, used, peak, turnover, stream;
+  int64_t capacity, used, peak, turnover, failures, stream;
 };
 
 struct Pool {
@@ -55,6 +55,7 @@ struct Allocator : c10::Allocator {
     const int64_t nbytes = (wanted + kAlignment - 1) / kAlignment * kAlignment;
     if (!nbytes) return {nullptr, device};
     std::lock_guard lock(pool.mutex);
+    state.failures += state.used + nbytes > state.capacity;
     TORCH_CHECK_WITH(OutOfMemoryError, state.used + nbytes <= state.capacity, "The device is out of memory.");
     state.turnover += nbytes;
     state.peak = std::max(state.peak, state.used += nbytes);

@@ -16,7 +16,9 @@ class Allocation(ctypes.Structure):
 
 
 class State(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in ("capacity", "used", "peak", "turnover", "stream")]
+    _fields_ = [
+        (name, ctypes.c_int64) for name in ("capacity", "used", "peak", "turnover", "failures", "stream")
+    ]
 
 
 def built(name, sources, arguments):

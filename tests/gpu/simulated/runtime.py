@@ -93,9 +93,8 @@ def reset_peak_memory_stats(device=None):
 
 
 def memory_stats_as_nested_dict(device=None):
-    return {
-        "allocated_bytes": {"all": {"current": state.used, "peak": state.peak, "allocated": state.turnover}}
-    }
+    counts = {"current": state.used, "peak": state.peak, "allocated": state.turnover}
+    return {"allocated_bytes": {"all": counts}, "num_ooms": state.failures}
 
 
 def cudart():

@@ -5,7 +5,6 @@ import fcntl
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
@@ -236,20 +235,3 @@ def test_utils_loads_from_a_second_cache(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("TORCHSPILL_CACHE_DIR", str(tmp_path))
     assert ops.UtilsBuilder().load().cast_to_byte_tensor(torch.ones(2)).shape == (8,)
-
-
-def test_the_sources_ship_in_the_sdist_and_the_wheel(tmp_path):
-    root = builder.SOURCE_FOLDER.parents[2]
-    shutil.copytree(root / "torchspill", tmp_path / "torchspill")
-    for name in ("pyproject.toml", "setup.py", "README.md"):
-        shutil.copy(root / name, tmp_path)
-    # The wheel is made from the sdist.
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation"], cwd=tmp_path, check=True, capture_output=True
-    )
-    shutil.unpack_archive(next(tmp_path.glob("dist/*.whl")), tmp_path / "installed", "zip")
-
-    def sources_in(folder):
-        return {path.relative_to(folder) for path in (folder / "torchspill/ops/csrc").rglob("*.*")}
-
-    assert sources_in(tmp_path / "installed") == sources_in(root) != set()

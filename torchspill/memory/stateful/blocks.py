@@ -17,6 +17,7 @@ from torchspill.memory.stateful.ledger import Ledger
 from torchspill.memory.stateful.state import TensorState
 from torchspill.memory.stateful.tensor import StatefulTensor
 from torchspill.memory.tiers.disk import DiskRegion
+from torchspill.memory.tiers.history import Cargo
 from torchspill.memory.tiers.host import HostRegion
 from torchspill.memory.tiers.pinned import Piece
 from torchspill.memory.tiers.transfers import Transfer
@@ -51,6 +52,9 @@ class Label(NamedTuple):
         if self.kind in (Kind.PARAMETER, Kind.BUFFER):
             return f"{self.kind.value} {self.name!r}"
         return f"{self.kind.value} of {self.name!r}"
+
+    def cargo(self, verb: str, nbytes: int) -> Cargo:
+        return Cargo(verb, self.kind.value, self.name, nbytes)
 
 
 @dataclass(eq=False, slots=True)

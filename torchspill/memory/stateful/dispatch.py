@@ -38,7 +38,7 @@ class Dispatcher:
             Route.COLLECTIVE: self._collective,
             Route.CONCATENATE: self._concatenate,
             Route.COPY: self._copy,
-            Route.NOTHING: lambda call: None,
+            Route.RECORD_STREAM: self._record_stream,
             Route.KERNEL: self._kernel,
         }
 
@@ -64,6 +64,11 @@ class Dispatcher:
     def _metadata(self, call: Call) -> Any:
         with private.without_dispatch():
             return call.run()
+
+    def _record_stream(self, call: Call) -> None:
+        """The manager follows every stream that uses a frame, so only ordinary memory needs this."""
+        if (ordinary := storage_of(call.args[0]).ordinary) is not None:
+            call.with_tensors(lambda tensor: Layout.of(tensor).over(ordinary)).run()
 
     def _view(self, call: Call) -> Any:
         base = call.args[0]

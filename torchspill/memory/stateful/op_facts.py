@@ -26,7 +26,7 @@ class Route(Enum):
     COLLECTIVE = auto()  # Goes on using its operands after it returns.
     CONCATENATE = auto()
     COPY = auto()
-    NOTHING = auto()  # record_stream: the manager follows every stream that uses a frame.
+    RECORD_STREAM = auto()
     KERNEL = auto()
 
     __hash__ = object.__hash__
@@ -168,7 +168,7 @@ def _route(op: private.Op, name: str, has_out: bool) -> Route:
         return Route.FACTORY
     if name.startswith(("_foreach_", "_amp_foreach_")) or name in _FUSED_OPTIMIZERS:
         return Route.LIST if len(private.schema(op).returns) <= 1 else Route.KERNEL
-    return {"cat": Route.CONCATENATE, "copy_": Route.COPY, "record_stream": Route.NOTHING}.get(
+    return {"cat": Route.CONCATENATE, "copy_": Route.COPY, "record_stream": Route.RECORD_STREAM}.get(
         name, Route.KERNEL
     )
 

@@ -15,6 +15,17 @@ from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage, storage_of
 
 _OWN_ATTRIBUTES = ("_exportable", "_exported", "_is_param")
+# They find ties by address, over a whole model, which the GPU may have no room for.
+_SAVERS = (
+    *(
+        "torch.serialization",
+        "torch.distributed.checkpoint",
+        "torchspill.checkpoint",
+        "torchspill.quant.files",
+    ),
+    *("safetensors.", "huggingface_hub.serialization", "accelerate.utils.", "peft.peft_model"),
+    *("transformers.modeling_utils", "transformers.pytorch_utils"),
+)
 
 
 class PagedTensor(Tensor):
@@ -61,17 +72,15 @@ class PagedTensor(Tensor):
         """An address with the current values, good until the next op on the tensor; or a named error."""
         storage = storage_of(self)
         if storage.on_gpu and storage.resident is None and private.called_to_flatten_an_rnn():
-            return (
-                0  # It leaves weights that seem to overlap as they are, and cuDNN joins them for each call.
-            )
+            # It leaves weights that seem to overlap as they are, and cuDNN joins them for each call.
+            return 0
         exportable = self._exportable or storage.label.kind is Kind.TEMPORARY
         if storage.resident is None and not storage.pager.closed and not exportable:
             raise TorchspillError(
                 f"The {storage.label} is paged, so it has no address. Code that takes raw pointers must run "
                 "inside `with manager.resident(tensor):`. To save it, use state_dict() or detach()."
             )
-        # On a GPU, it is savers that ask about a state dict, and kernels about anything else.
-        alias = self._alias(on_disk=self._exportable or not storage.on_gpu)
+        alias = self._alias(on_disk=_wants_a_window(storage))
         # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
         if storage.ordinary is not None:
             self._exported = alias
@@ -82,7 +91,11 @@ class PagedTensor(Tensor):
         """A real storage over the spill file. Its address is unique and fixed, so ties can be found by it."""
         storage = storage_of(self)
         with storage.pager.exclusive():
-            return storage.pager.share(storage, on_disk=True)
+            if _wants_a_window(storage):
+                return storage.pager.share(storage, on_disk=True)
+            real = storage.pager.share(storage, on_disk=False)
+            # A slice counts as an alias, so the values stay where they are while it lives.
+            return real if storage.pager.closed else real[:]  # type: ignore[no-any-return]
 
     @private.never_compiled
     def _alias(self, *, on_disk: bool) -> Tensor:
@@ -165,6 +178,11 @@ class PagedTensor(Tensor):
 
 
 _dispatcher = Dispatcher(PagedTensor)
+
+
+def _wants_a_window(storage: PagedStorage) -> bool:
+    """A window is host memory. Of a tensor on a GPU, only a saver can use that: a kernel needs the GPU's."""
+    return not storage.on_gpu or private.calling_module().startswith(_SAVERS)
 
 
 def wrap(storage: PagedStorage, layout: Layout) -> PagedTensor:

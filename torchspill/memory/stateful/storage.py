@@ -241,6 +241,8 @@ class Pager(Protocol):
     def relieve_gpu(self) -> bool:
         """Evicts, after an out-of-memory error. False if nothing could go."""
 
+    def limit_on(self, device: torch.device) -> int: ...
+
     def has_room_for(self, nbytes: int, device: torch.device) -> bool:
         """Whether a storage of this size could be pinned, with room left for ops to run beside it."""
 

@@ -1,7 +1,6 @@
 """Copies between host memory and a slower tier, on background threads."""
 
 import functools
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -9,6 +8,7 @@ from threading import Lock
 
 from torchspill._gpu import Event
 from torchspill.memory.tiers.base import Region
+from torchspill.memory.tiers.history import Cargo, History, in_the_profiler
 
 _THREADS_EACH_WAY = 2
 
@@ -16,8 +16,9 @@ _THREADS_EACH_WAY = 2
 class Transfer:
     """One copy. It owns its buffer and its region until it is done, and touches nothing else."""
 
-    def __init__(self, copy: Callable[[], None], is_write: bool, subject: object) -> None:
-        self.is_write = is_write
+    def __init__(self, copy: Callable[[], None], cargo: Cargo, subject: object) -> None:
+        self.cargo = cargo
+        self.is_write = cargo.verb == "write"
         self.subject = subject
         self.done = False
         self.error: BaseException | None = None
@@ -52,29 +53,44 @@ class Transfers:
     def __init__(self) -> None:
         self.bytes_read = 0
         self.bytes_written = 0
-        self.stall_seconds = 0.0
+        self.history = History()
         self._readers = ThreadPoolExecutor(_THREADS_EACH_WAY, "torchspill-read")
         self._writers = ThreadPoolExecutor(_THREADS_EACH_WAY, "torchspill-write")
         self._finished: SimpleQueue[Transfer] = SimpleQueue()
 
-    def read(self, region: Region, offset: int, targets: list[memoryview], subject: object) -> Transfer:
-        self.bytes_read += sum(map(len, targets))
-        copy = functools.partial(_copy, region.read, offset, targets, None)
-        return self._start(self._readers, Transfer(copy, False, subject))
+    @property
+    def stall_seconds(self) -> float:
+        return sum(self.history.stall_seconds.values())
 
-    def write(
-        self, region: Region, offset: int, sources: list[memoryview], subject: object, after: Event | None
+    def start(
+        self,
+        cargo: Cargo,
+        region: Region,
+        offset: int,
+        buffers: list[memoryview],
+        subject: object,
+        after: Event | None,
     ) -> Transfer:
-        """``after`` is the download that is still filling the sources."""
-        self.bytes_written += sum(map(len, sources))
-        copy = functools.partial(_copy, region.write, offset, sources, after)
-        return self._start(self._writers, Transfer(copy, True, subject))
+        """``after`` is the download that is still filling the buffers."""
+        if cargo.verb == "write":
+            self.bytes_written += cargo.nbytes
+            threads, move = self._writers, region.write
+        else:
+            self.bytes_read += cargo.nbytes
+            threads, move = self._readers, region.read
+        copy = functools.partial(_copy, move, offset, buffers, after, self.history, cargo)
+        transfer = Transfer(copy, cargo, subject)
+        with in_the_profiler(f"start {cargo.verb}", cargo.kind, cargo.name):
+            try:
+                threads.submit(_run_and_report, transfer, self._finished)
+            except RuntimeError:  # The interpreter is exiting, and an atexit handler may still want to save.
+                _run_and_report(transfer, self._finished)
+        return transfer
 
     def wait(self, transfer: Transfer) -> None:
         if not transfer.done:
-            began = time.perf_counter()
-            transfer.run()
-            self.stall_seconds += time.perf_counter() - began
+            with self.history.stalled(transfer.cargo):
+                transfer.run()
 
     def next_finished(self) -> Transfer | None:
         return None if self._finished.empty() else self._finished.get()
@@ -83,22 +99,21 @@ class Transfers:
         self._readers.shutdown()
         self._writers.shutdown()
 
-    def _start(self, threads: ThreadPoolExecutor, transfer: Transfer) -> Transfer:
-        try:
-            threads.submit(_run_and_report, transfer, self._finished)
-        except RuntimeError:  # The interpreter is exiting, and an atexit handler may still want to save.
-            _run_and_report(transfer, self._finished)
-        return transfer
-
 
 def _copy(
-    move: Callable[[int, memoryview], None], offset: int, buffers: list[memoryview], after: Event | None
+    move: Callable[[int, memoryview], None],
+    offset: int,
+    buffers: list[memoryview],
+    after: Event | None,
+    history: History,
+    cargo: Cargo,
 ) -> None:
     if after is not None:
         after.synchronize()
-    for buffer in buffers:
-        move(offset, buffer)
-        offset += len(buffer)
+    with history.transferring(cargo):
+        for buffer in buffers:
+            move(offset, buffer)
+            offset += len(buffer)
 
 
 def _run_and_report(transfer: Transfer, finished: SimpleQueue[Transfer]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchspill._optional import require
+from torchspill._progress import with_progress
 from torchspill.errors import OperandError, OperandTypeError
 from torchspill.quant.files.atomic import check_saveable, replacing
 from torchspill.quant.files.gguf_load import PLAIN_TYPES
@@ -60,7 +61,7 @@ def save_gguf(
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             (file,) = writer.fout
-            for data, _ in stored.values():
+            for data, _ in with_progress("saving", stored.values()):
                 writer.write_padding(file, file.tell())
                 column = data[:, None] if data.dim() == 1 else data
                 for index in pieces(column.shape, _ELEMENTS_AT_ONCE):

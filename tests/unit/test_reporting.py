@@ -1,0 +1,130 @@
+"""The report, the timeline, the profiler's ranges and the progress line."""
+
+import io
+import json
+import os
+import re
+import sys
+import time
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from torch import nn
+
+import torchspill
+from torchspill import _progress
+
+from support import KIB
+from support.models import MLP, Language
+from support.training import train
+
+HOSTILE = '</title></svg><script>alert("&")</script>\\\udc80\n'
+
+
+def with_a_hostile_name():
+    model = MLP()
+    model.add_module(HOSTILE, nn.Linear(96, 96))
+    return model
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    read = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: time.sleep(0.002) or read(*args))
+
+
+def test_the_report_says_what_was_waited_for_and_what_would_help(slow_disk):
+    manager = torchspill.manage(model := MLP(), "128KiB")
+    train(model)
+    stats, report = manager.stats(), manager.report()
+    assert sum(stats.stall_seconds_by_cause.values()) == stats.stall_seconds
+    assert stats.stall_seconds_by_cause["parameter reads"] > 0
+    assert re.search(r"waiting .* \(\d+% of the loop's time\): \d+% [a-z ]+ reads", report)
+    assert all(advice in report for advice in ("fused=True to AdamW", "more tokens", "raise the RAM budget"))
+    train(model, "adamw-fused", steps=1)
+    assert "fused" not in manager.report()
+
+
+def test_a_run_that_fits_gets_no_advice():
+    manager = torchspill.manage(model := MLP(), "64MiB")
+    train(model)
+    assert "try" not in manager.report().split()
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_the_timeline_is_one_step_and_names_stay_text(slow_disk, tmp_path):
+    (tmp_path / "<b>").mkdir()
+    manager = torchspill.manage(model := with_a_hostile_name(), "128KiB", spill_dir=tmp_path / "<b>")
+    reads = []
+    train(model, steps=5, backward_calls=2, after_step=lambda: reads.append(manager.stats().bytes_read))
+    manager.save_timeline(tmp_path / "run.html")
+    page = Page(tmp_path / "run.html")
+    assert not {"script", "b", "link", "img"} & set(page.tags) and not {"src", "href"} & page.attributes
+    assert page.tags.count("polygon") >= 4 and "The budget" in page.texts
+    assert any(text.startswith(f"read parameter {HOSTILE + '.weight'!r}") for text in page.texts)
+    step = manager._pager.timeline.last_step()
+    shown = sum(each.cargo.nbytes for each in step.transfers if each.cargo.verb == "read")
+    assert shown == pytest.approx(reads[-2] - reads[-3], rel=0.1) and step.stalls
+    in_ram = [sum(n for (tier, _), n in sample.held.items() if tier == "cpu") for sample in step.samples]
+    assert 64 * KIB < max(in_ram) <= 128 * KIB
+
+
+def test_a_timeline_can_be_saved_at_any_time(tmp_path):
+    manager, path = torchspill.Manager("128KiB"), tmp_path / "run.html"
+    model = MLP()
+    for act in (list, lambda: manager.manage(model), model.loss, model.loss, manager.close):
+        act()
+        manager.save_timeline(path)
+        assert "svg" in Page(path).tags
+    with pytest.raises(FileNotFoundError, match="missing"):
+        manager.save_timeline(tmp_path / "missing" / "run.html")
+
+
+def test_transfers_appear_in_the_profiler(slow_disk, tmp_path):
+    torchspill.manage(model := with_a_hostile_name(), "128KiB")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        train(model, steps=1)
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]}
+    expected = (
+        "start read parameter 0.weight",
+        "start write gradient 2.weight",
+        "wait for read parameter 2.weight",
+    )
+    assert names >= {f"torchspill::{name}" for name in expected}
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_long_work_shows_progress_only_on_a_terminal(is_terminal, monkeypatch, tmp_path):
+    Language("llama").net.save_pretrained(tmp_path)
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(_progress, "_SECONDS_UNTIL_SHOWN", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("TORCHSPILL_KERNELS", "reference")
+    model = torchspill.hf.from_pretrained(tmp_path, torchspill.Manager("256KiB"))
+    torchspill.nn.quantize_model(model, "q8_0")
+    torchspill.save_checkpoint(tmp_path / "run", model)
+    torchspill.load_checkpoint(tmp_path / "run", model)
+    shown = set(re.findall(r"\r\x1b\[Ktorchspill: (\w+).*?, \d+ of \d+", stream.getvalue()))
+    if is_terminal:
+        assert shown == {"loading", "quantizing", "saving", "checking"} and stream.getvalue().endswith(
+            "\x1b[K"
+        )
+    else:
+        assert stream.getvalue() == ""
