@@ -47,7 +47,7 @@ def never_compiled(function: Function) -> Function:
     # Or the compiler would try this frame itself, wherever it lets code run eagerly.
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(cast(Any, call).__code__, frames._FrameExecStrategy(skip, skip))
     return cast(Function, call)
 
 
@@ -337,6 +337,15 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None
 
 def _compiled_attribute(module: torch.nn.Module) -> str:
     return "forward" if "_orig_mod" in module._modules else "_compiled_call_impl"
+
+
+def compiles_its_update(optimizer: torch.optim.Optimizer) -> bool:
+    """torchao's optimizers compile a function of each parameter, and allow no graph break."""
+    if not any(cls.__module__ == "torchao.optim.adam" for cls in type(optimizer).__mro__):
+        return False
+    from torch._dynamo import eval_frame
+
+    return eval_frame._stance.stance != "force_eager"
 
 
 def tensor_holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

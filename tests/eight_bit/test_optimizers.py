@@ -5,13 +5,30 @@ import pytest
 import torch
 from torchao.optim import AdamW8bit
 
+import torchspill
+
+from support import is_paged
 from support.models import MLP
 from support.training import assert_matches, train
 
 
-@pytest.mark.parametrize(
-    "optimizer", [bitsandbytes.optim.AdamW8bit, AdamW8bit], ids=["bitsandbytes", "torchao"]
-)
-def test_it_matches(optimizer):
-    torch.compiler.reset()
-    assert_matches(lambda: MLP(128, 4), lambda model: train(model, [optimizer(model.parameters())]), "256KiB")
+def test_bitsandbytes_matches_and_its_state_is_paged():
+    optimizers = []
+
+    def program(model):
+        optimizers.append(bitsandbytes.optim.AdamW8bit(model.parameters()))
+        return train(model, optimizers[-1:])
+
+    model, _ = assert_matches(lambda: MLP(128, 4), program, "256KiB")
+    moment = optimizers[-1].state[model[0].weight]["state1"]
+    assert moment.dtype == torch.uint8 and is_paged(moment)
+
+
+def test_torchao_matches_when_it_does_not_compile():
+    def program(model):
+        return train(model, [AdamW8bit(model.parameters())])
+
+    with torch.compiler.set_stance("force_eager"):
+        model, _ = assert_matches(lambda: MLP(128, 4), program, "256KiB")
+    with pytest.raises(torchspill.TorchspillError, match="force_eager"):
+        program(model)

@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchspill._atomic import replacing, sync
 from torchspill._sizes import MIB
 from torchspill.checkpoint.manifest import DATA_FILE, FILE_NAME, Blob, Manifest
 from torchspill.errors import FormatError, MissingCheckpointError, SaveError, TorchspillError
-from torchspill.quant.files.atomic import replacing, sync
 
 # A container is charged for its dirty pages.
 _BYTES_BETWEEN_SYNCS = 256 * MIB

@@ -69,8 +69,8 @@ class _WithCopies:
             for holder, name, tensor in places:
                 if holder.get(name) is copies[id(tensor)]:
                     holder[name] = tensor
-            for key, tensor in originals.items():
-                _write_back_if_changed(tensor, copies[key])
+            for key, original in originals.items():
+                _write_back_if_changed(original, copies[key])
 
 
 def _are_worth_copying(tensors: list[Tensor]) -> bool:

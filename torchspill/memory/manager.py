@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
+from torchspill._atomic import replacing
 from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError, OptionError, TorchspillError
@@ -30,7 +31,6 @@ from torchspill.memory.stats import Stats, collect_stats
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.timeline_page import timeline_page
 from torchspill.memory.tracker import Tracker
-from torchspill.quant.files.atomic import replacing
 from torchspill.quant.packed import PackedTensor
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
+from torchspill.errors import TorchspillError
 from torchspill.memory import hooks
 from torchspill.memory.activations import Activations
 from torchspill.memory.adoption import Adopter, refuse_scripted
@@ -121,6 +122,11 @@ class Tracker:
             if not any(map(self.adopter.pages, parameters)):
                 return
             if not after:
+                if private.compiles_its_update(optimizer):
+                    raise TorchspillError(
+                        f"{type(optimizer).__name__} compiles its update, which cannot trace a paged "
+                        'tensor. Call step() inside `with torch.compiler.set_stance("force_eager"):`.'
+                    )
                 self._pager.deferrals.note_step(id(optimizer))
                 self.habits.note_step(optimizer)
             self.adopter.adopt_optimizer(optimizer)

@@ -14,7 +14,8 @@ from torchspill.memory.stateful import kernels
 from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.kernels import Operand, Paged, contiguous_strides, temporary_of
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors, tensors_in
+from torchspill.memory.stateful.lists import run_list
+from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, Pager, storage_of
 
 _COPIES = ("_to_copy", "copy_")
@@ -34,7 +35,7 @@ class Dispatcher:
             Route.SET: self._set,
             Route.RESIZE: self._resize,
             Route.FACTORY: self._factory,
-            Route.LIST: self._list,
+            Route.LIST: lambda call: run_list(call, self._kernel),
             Route.COLLECTIVE: self._collective,
             Route.CONCATENATE: self._concatenate,
             Route.COPY: self._copy,
@@ -200,34 +201,6 @@ class Dispatcher:
 
     # --- Ops that need bytes ---
 
-    def _list(self, call: Call) -> Any:
-        lengths = {len(value) for _, value in call.arguments() if isinstance(value, list) and value}
-        if len(lengths) != 1:
-            return self._kernel(call)
-        if _takes_the_slow_path_on_a_gpu(call):
-            results = private.run_foreach_slowly(call.facts.op, call.args, call.kwargs)
-        else:
-            results = self._one_by_one(call, lengths.pop())
-        if call.facts.needs_version_bump:
-            written = [t for name, t in call.tensors() if name in call.facts.written and not t.is_inference()]
-            torch.autograd.graph.increment_version(written)
-        return results if private.schema(call.facts.op).returns else None
-
-    def _one_by_one(self, call: Call, count: int) -> list[Tensor]:
-        results: list[Tensor] = []
-        for index in range(count):
-
-            def pick(name: str, value: Any, index: int = index) -> Any:
-                return value[index : index + 1] if isinstance(value, list) or name == "scalars" else value
-
-            try:
-                results += self._kernel(call.with_arguments(pick)) or []
-            except TorchspillError as error:
-                if index and call.facts.written:
-                    kernels.note_half_done(error, call, f"its first {index} tensors")
-                raise
-        return results
-
     def _collective(self, call: Call) -> Any:
         """DDP joins up to 250 MiB of weights to broadcast them. That buffer is its own, like its buckets."""
         held = []
@@ -389,32 +362,6 @@ def _is_pinned(tensor: Tensor) -> bool:
 def _blocking(call: Call) -> Call:
     """A copy between devices that went on after its op could find its host memory paged out."""
     return call.with_arguments(lambda name, value: False if name == "non_blocking" else value)
-
-
-def _takes_the_slow_path_on_a_gpu(call: Call) -> bool:
-    """One odd tensor sends a whole list to slower kernels, which round differently."""
-    lists = [value for _, value in call.arguments() if isinstance(value, list) and tensors_in(value)]
-    if (
-        not lists
-        or lists[0][0].is_cpu
-        or not call.facts.name.startswith("_foreach_")
-        or call.facts.overwrites_self
-    ):
-        return False
-
-    def spacing(tensor: Tensor) -> list[tuple[int, int]]:
-        return [
-            (size, 0 if size == 1 else at) for size, at in zip(tensor.shape, tensor.stride(), strict=True)
-        ]
-
-    first = lists[0][0]
-    return not all(
-        (tensor.dtype, tensor.device) == (first.dtype, first.device)
-        and spacing(tensor) == spacing(row[0])
-        and (not tensor.numel() or Layout.of(tensor).is_dense())
-        for row in zip(*lists, strict=True)
-        for tensor in row
-    )
 
 
 def _is_an_activation(result: Tensor, sources: list[PagedStorage]) -> bool:

@@ -72,6 +72,7 @@ class Transfers:
         after: Event | None,
     ) -> Transfer:
         """``after`` is the download that is still filling the buffers."""
+        move: Callable[[int, memoryview], None]
         if cargo.verb == "write":
             self.bytes_written += cargo.nbytes
             threads, move = self._writers, region.write

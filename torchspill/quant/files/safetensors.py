@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from torchspill._atomic import replacing
 from torchspill._optional import require
 from torchspill.errors import FormatError, OperandError, OperandTypeError, TorchspillError
-from torchspill.quant.files.atomic import check_saveable, replacing
 from torchspill.quant.files.parts import describe, dtype_name, named_parts, part_names, put_together
+from torchspill.quant.files.saveable import check_saveable
 from torchspill.quant.packed import PackedTensor
 
 METADATA_KEY = "torchspill.quantized"

@@ -1,0 +1,36 @@
+"""Imports point one way."""
+
+import ast
+import graphlib
+
+from support import ROOT
+
+LAYERS = ["cli", "testing", "checkpoint", "hf", "nn", "memory", "quant", "ops"]
+
+
+def imports():
+    """For each module, those of the package that it imports as it loads."""
+    paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("torchspill/**/*.py")}
+    found = {}
+    for name, path in paths.items():
+        statements = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)]
+        named = [(f"{node.module}.{alias.name}", node.module) for node in statements for alias in node.names]
+        found[name] = {
+            next(each for each in (whole, f"{whole}.__init__", module, f"{module}.__init__") if each in paths)
+            for whole, module in named
+            if module.startswith("torchspill")
+        }
+    return found
+
+
+def layer_of(module):
+    part = module.split(".")[1]
+    return LAYERS.index(part) if part in LAYERS else -1 if part.startswith("__") else len(LAYERS)
+
+
+def test_no_layer_imports_one_above_it_and_there_is_no_cycle():
+    graph = imports()
+    assert not [
+        (module, other) for module in graph for other in graph[module] if layer_of(other) < layer_of(module)
+    ]
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
