@@ -1,6 +1,7 @@
 """A model's way onto the GPU and off it, and the memory that it takes there."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torchspill.memory.stateful.storage import storage_of
 
 from devices import DEVICE, THREE_TIERS, assert_matches, cuda, room_for
 from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, is_paged
+from support.manual import common_names, examples_of
 from support.models import MLP, Language
 from support.training import OPTIMIZERS, train
 
@@ -247,3 +249,14 @@ def test_auto_leaves_room_for_what_is_not_managed():
     stats = manager.stats()
     assert stats.gpu_overhead_bytes >= 40 * MIB and stats.bytes_downloaded
     assert stats.peak_bytes["cuda"] > 50 * MIB
+
+
+def test_the_manuals_example(tmp_path):
+    names, (example,) = common_names(), examples_of("docs/gpu.md")
+    exec(re.sub(r'"cuda"(?!:)', repr(DEVICE.type), example), names)
+    assert names["loss"].device == DEVICE
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        evict_all(names["manager"])
+    assert any(event.name.startswith("torchspill::start download") for event in profiler.events())
+    names["manager"].save_timeline(tmp_path / "run.html")
+    assert "GPU: up to" in (tmp_path / "run.html").read_text()

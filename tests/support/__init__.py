@@ -13,7 +13,7 @@ from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import storage_of
 
 KIB, MIB = 1 << 10, 1 << 20
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def is_paged(tensor):
