@@ -9,11 +9,11 @@ demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 check-cuda: .venv/ready
 	$(BIN)/python tests/gpu/compile_kernels.py sm_80 sm_90
-	TORCHSPILL_SIMULATE=1 $(BIN)/python -m pytest --numprocesses 2 tests/gpu $(ARGS)
+	TORCHSPILL_SIMULATE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
 	$(BIN)/python benchmarks/gpu.py --tiny
 
 # In a folder of their own, as transformers imports torchao wherever it finds it.
@@ -25,7 +25,7 @@ check-8bit: .venv/ready
 sanitize: .venv/ready
 	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest --numprocesses 2 $(SANITIZED) -k "not (reference or compiled_ or dense_weight)" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(SANITIZED) -k "not (reference or compiled_ or dense_weight)" $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

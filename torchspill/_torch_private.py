@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import sys
 import traceback
@@ -335,17 +336,36 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None
     vars(module)[_compiled_attribute(module)] = call
 
 
+def is_one_functional_graph(call: Callable[..., Any]) -> bool:
+    """Whether it was compiled with fullgraph=True, by a backend that records its writes. If in doubt, no."""
+    while inspect.isfunction(call):
+        context = inspect.getclosurevars(call).nonlocals.get("self")
+        if hasattr(context, "callback"):
+            backend = context.callback  # type: ignore[union-attr]
+            while hasattr(backend, "_torchdynamo_orig_backend"):
+                backend = backend._torchdynamo_orig_backend
+            is_functional = getattr(backend, "compiler_name", None) in ("inductor", "aot_eager")
+            return is_functional and getattr(context, "fullgraph", False)
+        call = getattr(call, "__wrapped__", None)  # type: ignore[assignment]
+    return False
+
+
+def compiler_is_off() -> bool:
+    from torch._dynamo import eval_frame
+
+    return eval_frame._stance.stance == "force_eager"
+
+
 def _compiled_attribute(module: torch.nn.Module) -> str:
     return "forward" if "_orig_mod" in module._modules else "_compiled_call_impl"
 
 
 def compiles_its_update(optimizer: torch.optim.Optimizer) -> bool:
     """torchao's optimizers compile a function of each parameter, and allow no graph break."""
-    if not any(cls.__module__ == "torchao.optim.adam" for cls in type(optimizer).__mro__):
-        return False
-    from torch._dynamo import eval_frame
-
-    return eval_frame._stance.stance != "force_eager"
+    return (
+        any(cls.__module__ == "torchao.optim.adam" for cls in type(optimizer).__mro__)
+        and not compiler_is_off()
+    )
 
 
 def tensor_holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

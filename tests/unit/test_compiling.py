@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -119,3 +120,43 @@ def test_a_whole_model_is_right(in_place):
         return compiled(x)
 
     assert_matches(MLP, program)
+
+
+class Inquisitive(nn.Linear):
+    def __init__(self):
+        super().__init__(96, 96)
+        self.weight.scale = 0.5
+        self.register_buffer("holes", torch.full((20_000,), torch.nan))
+
+    def forward(self, x):
+        scale = getattr(self.weight, "scale", 1.0) if isinstance(self.weight, nn.Parameter) else 0.0
+        self.bias.data.mul_(0.5)
+        return super().forward(x) * scale * self.holes[:96].isnan()
+
+
+class Secretive(nn.Linear):
+    @torch.compiler.disable
+    def adjust(self, x):
+        self.bias.data.copy_(x.mean(0))
+
+    def forward(self, x):
+        self.adjust(x.detach())
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("build", "fullgraph"), [(Inquisitive, True), (lambda: Secretive(96, 96), False)])
+def test_a_block_sees_its_own_parameters(build, fullgraph):
+    def program(model):
+        for block in model:
+            block.compile(backend="aot_eager", fullgraph=fullgraph)
+        return train(model)
+
+    assert_matches(lambda: MLP(depth=0).extend(build() for _ in range(4)), program, "256KiB")
+
+
+def test_a_second_thread_is_refused():
+    torchspill.manage(model := blocks(), "192KiB")
+    model[0].compile(backend="aot_eager", fullgraph=True)
+    model.loss()
+    with ThreadPoolExecutor() as pool, pytest.raises(torchspill.TorchspillError, match="MainThread"):
+        pool.submit(model.loss).result()

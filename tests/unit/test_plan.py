@@ -38,7 +38,9 @@ def test_its_bytes_are_a_real_runs(checkpointing, tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "t5"])
 def test_the_least_budget_works_and_little_less_does(family, tmp_path):
     Language(family).net.config.save_pretrained(tmp_path)
-    least = estimate_step(str(tmp_path), 48, None, False).least_budget
+    step = estimate_step(str(tmp_path), 48, None, False)
+    least = step.least_budget
+    assert step.rough_because is None
     torchspill.manage(model := Language(family), least)
     train(model, "adamw-fused", steps=1)
     torchspill.manage(model := Language(family), least - 3 * 4096)
@@ -61,10 +63,13 @@ def test_the_command(tmp_path, capsys, monkeypatch):
     assert "will not keep up" in plan("--budget", "8MiB", "--tflops", "1e5")[1]
     assert "holds everything" in plan("--budget", "1GiB", "--dtype", "bfloat16")[1]
     (tmp_path / "odd.json").write_text(json.dumps({"model_type": "llama", "hidden_size": "wide"}))
+    (tmp_path / "resnet.json").write_text(json.dumps({"model_type": "resnet"}))
     for (status, said), problem in (
         (plan("--budget", "64KiB"), "below the least"),
         (plan("--budget", "1G"), "Cannot read the budget"),
         (plan("--tokens", "0"), "must be positive"),
-        (plan(model=tmp_path / "odd.json"), "Cannot build a language model"),
+        (plan(model=tmp_path / "odd.json"), "Cannot read the config"),
+        (plan(model=tmp_path / "missing"), "no such file"),
+        (plan(model=tmp_path / "resnet.json"), "Cannot build a language model"),
     ):
         assert status == 1 and problem in said

@@ -83,6 +83,20 @@ def test_the_timeline_is_one_step_and_names_stay_text(slow_disk, tmp_path):
     assert 64 * KIB < max(in_ram) <= 128 * KIB
 
 
+def test_evaluation_is_no_part_of_a_step_but_is_shown_if_there_is_none():
+    manager = torchspill.manage(model := MLP(), "128KiB")
+
+    def bytes_shown(steps):
+        with torch.no_grad():
+            for _ in range(20):
+                model.loss()
+        train(model, steps=steps)
+        return sum(each.cargo.nbytes for each in manager._pager.timeline.last_step().transfers)
+
+    weights = manager.stats().managed_bytes["parameter"]
+    assert 0 < bytes_shown(steps=0) < 2 * weights < bytes_shown(steps=2) < 20 * weights
+
+
 def test_a_timeline_can_be_saved_at_any_time(tmp_path):
     manager, path = torchspill.Manager("128KiB"), tmp_path / "run.html"
     model = MLP()

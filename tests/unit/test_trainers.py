@@ -13,6 +13,7 @@ import torchspill
 
 from support import assert_paged_within_budget, assert_same_bits, is_paged
 from support.models import VOCABULARY, Language
+from support.training import assert_matches
 
 TOKENS = torch.randint(3, VOCABULARY, (8, 16), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -110,3 +111,11 @@ def test_it_matches_the_plain_run(loop, adapt, tmp_path):
 
     for resume in (False, True):
         assert_same_bits(run(True, resume), run(False, resume))
+
+
+def test_merging_an_adapter_into_a_model_with_tied_embeddings():
+    def program(model):
+        adapted = peft.get_peft_model(model.net, peft.LoraConfig(init_lora_weights=False))
+        return adapted.merge_and_unload().config.tie_word_embeddings
+
+    assert_matches(lambda: Language("llama", tie_word_embeddings=True), program)

@@ -81,10 +81,10 @@ def plan(
 
 def _verdict(moving: float, computing: float, tokens: int) -> str:
     # Two thirds of the traffic falls in the forward pass, which is a third of the compute.
-    if 2 * moving <= computing:
+    slowed = (max(2 * moving, computing) + max(moving, 2 * computing)) / (3 * computing)
+    if slowed < 1.05:
         return "this disk will keep up"
     enough = ceil_div(int(2 * tokens * moving / computing), 64) * 64
-    slowed = (max(2 * moving, computing) + max(moving, 2 * computing)) / (3 * computing)
     return f"this disk will not keep up: a step takes {slowed:.2g} times its compute. Try {enough:,} tokens"
 
 

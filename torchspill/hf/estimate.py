@@ -1,6 +1,9 @@
 """Works out what a Hugging Face model's training step takes, by running it on tensors with no values."""
 
 import contextlib
+import copy
+import os
+import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +19,8 @@ from torchspill._sizes import ceil_div, round_up
 from torchspill.errors import FormatError, OptionError
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.op_facts import tensors_in
+
+_MOST_SECONDS_OF_A_TRACE = 60
 
 
 @dataclass(frozen=True)
@@ -45,42 +50,78 @@ class Step:
 
 
 def estimate_step(name: str, tokens: int, dtype: torch.dtype | None, checkpointing: bool) -> Step:
-    transformers = require("transformers", "torchspill plan")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        dtype = dtype or config.dtype or torch.float32
-        fake = private.fake_tensor_mode()
-        with torch.device("meta"):
-            is_seq2seq = getattr(config, "is_encoder_decoder", False)
-            auto = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-            model = auto.from_config(config, dtype=dtype, trust_remote_code=False).train()
-    except Exception as error:  # A config may hold anything, and transformers raises many kinds.
-        raise FormatError(
-            f"Cannot build a language model from the config of {name!r}: {_first_line(error)} Give a name on "
-            "the hub, a folder with a config.json, or that file."
-        ) from error
-    if checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise OptionError(f"{type(model).__name__} has no gradient checkpointing. Leave the option out.")
-        model.gradient_checkpointing_enable()
+    config = _read_config(name)
+    dtype = dtype or config.dtype or torch.float32
+    model = _build(config, dtype, checkpointing)
     count, weights = sum(p.numel() for p in model.parameters()), sum(p.nbytes for p in model.parameters())
     description = (
         f"{type(model).__name__}, {count / 1e6:,.1f}M parameters in {str(dtype).removeprefix('torch.')}"
     )
+    if getattr(config, "quantization_config", None):
+        description += " (as if it were not quantized)"
     least, text = _least_budget(model), config.get_text_config()
     rows = ceil_div(tokens, max(getattr(text, "max_position_embeddings", None) or tokens, 1))
+    row = tokens * model.get_input_embeddings().embedding_dim * dtype.itemsize
+    # Without values, torch multiplies a mixture's experts only in bfloat16.
+    for traced in dict.fromkeys((dtype, torch.bfloat16)):
+        try:
+            model = model if traced is dtype else _build(config, traced, checkpointing)
+            with private.fake_tensor_mode():
+                saved, running_layer, flops = _trace(model, (rows, ceil_div(tokens, rows)))
+        except Exception as error:  # Its control flow depends on values, or it takes more than tokens.
+            failure = _first_line(error)
+            if isinstance(error, TimeoutError):
+                break
+        else:
+            scale = dtype.itemsize // traced.itemsize
+            return Step(description, weights, saved * scale, running_layer * scale, least, flops)
+    logits, layers = 4 * tokens * text.vocab_size, getattr(text, "num_hidden_layers", 1)
+    saved, flops = (
+        logits + layers * row * (1 if checkpointing else 24),
+        (8 if checkpointing else 6) * count * tokens,
+    )
+    return Step(description, weights, saved, 3 * logits + 2 * least, least, flops, failure)
+
+
+def _read_config(name: str) -> Any:
+    transformers = require("transformers", "torchspill plan")
     try:
-        with fake:
-            activations, running_layer, flops = _trace(model, (rows, ceil_div(tokens, rows)))
-    except Exception as error:  # Its control flow depends on values.
-        row = tokens * model.get_input_embeddings().embedding_dim * dtype.itemsize
-        logits, layers = 4 * tokens * text.vocab_size, getattr(text, "num_hidden_layers", 1)
-        activations = logits + layers * row * (1 if checkpointing else 24)
-        flops = (8 if checkpointing else 6) * count * tokens
-        return Step(
-            description, weights, activations, 3 * logits + 2 * least, least, flops, _first_line(error)
+        if name.startswith(("/", ".", "~")) and not os.path.exists(name := os.path.expanduser(name)):
+            raise FileNotFoundError("there is no such file or folder")
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # A config may hold anything, and transformers raises many kinds.
+        raise FormatError(
+            f"Cannot read the config of {name!r}: {_first_line(error)} Give a name on the hub, a folder "
+            "with a config.json, or that file."
+        ) from error
+
+
+def _build(config: Any, dtype: torch.dtype, checkpointing: bool) -> Any:
+    transformers = require("transformers", "torchspill plan")
+    kinds = ["Seq2SeqLM"] * getattr(config, "is_encoder_decoder", False) + [
+        "CausalLM",
+        "ImageTextToText",
+        "MaskedLM",
+    ]
+    failures = []
+    for kind in kinds:
+        try:
+            with torch.device("meta"):
+                auto = getattr(transformers, f"AutoModelFor{kind}")
+                model = auto.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False).train()
+            break
+        except Exception as error:
+            failures.append(_first_line(error))
+    else:
+        raise FormatError(
+            f"Cannot build a language model of type {config.model_type!r}: {failures[0]} For another kind of "
+            "model, allow 4 times its weights on disk, and see manager.report()."
         )
-    return Step(description, weights, activations, running_layer, least, flops)
+    if checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise OptionError(f"{type(model).__name__} has no gradient checkpointing. Leave the option out.")
+        model.gradient_checkpointing_enable()
+    return model
 
 
 def _first_line(error: Exception) -> str:
@@ -126,6 +167,7 @@ class _Memory:
 
     def __init__(self, model: nn.Module) -> None:
         self.saved = self.peak = self._alive = 0
+        self._deadline = time.monotonic() + _MOST_SECONDS_OF_A_TRACE
         self._weights = {parameter.untyped_storage() for parameter in model.parameters()}
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet(self._weights)
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -139,6 +181,8 @@ class _Memory:
             yield
 
     def _count(self, result: Any) -> None:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError("It has too many ops")
         for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
             if storage not in self._counted:
                 self._counted.add(storage)

@@ -84,7 +84,7 @@ def saving_copies_as(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
 
     @private.never_compiled
     def pack(tensor: Tensor) -> tuple[Callable[..., Any], Any]:
-        is_plain = type(tensor) is Tensor and private.is_ordinary(tensor)
+        is_plain = private.is_ordinary(tensor)
         original = by_storage.get(private.storage_id(tensor.untyped_storage())) if is_plain else None
         if original is None or private.version(tensor):
             return unpack_others, pack_others(tensor)

@@ -38,9 +38,9 @@ def advice(stats: Stats, habits: Habits) -> Iterator[str]:
     if habits.unfused_optimizer and (stats.bytes_read or stats.bytes_downloaded):
         yield f"pass fused=True to {habits.unfused_optimizer}: it has fewer ops and no temporaries"
     if habits.stall_seconds > _NOTABLE_SHARE * habits.seconds > 0:
-        on_disk = stats.peak_bytes["disk"]
+        enough = stats.peak_bytes["disk"] + stats.peak_bytes["cpu"]
         yield "take more tokens a step: the traffic for weights and optimizer state does not grow with them"
-        yield f"raise the RAM budget: about {format_size(on_disk)} would end the traffic"
+        yield f"raise the RAM budget: {format_size(enough)} would end the traffic"
         waits = stats.stall_seconds_by_cause
         if sum(s for cause, s in waits.items() if cause.startswith("activation")) > stats.stall_seconds / 2:
             yield "use gradient checkpointing: most of the waiting is for activations"

@@ -191,7 +191,7 @@ class Pager:
         self.deferrals.begin_round()
         if self.gpu is not None and self.forecast.passes:
             self.gpu.room.note_whole_step()
-        self.timeline.begin_pass(self.forecast.updated)
+        self.timeline.begin_pass(self.forecast.updated, trains)
         self.forecast.begin_pass(kind, trains, bool(self.deferrals))
         on_gpu = 0 if self.gpu is None else self.gpu.room.kept
         self.mover.outlook.begin_pass(self.mover.limit, on_gpu)

@@ -43,17 +43,20 @@ class Timeline:
         self._last_step: Recording | None = None
         self._spacing = _SPACING
         self._due = 0.0
+        self._is_training = False
 
     def tick(self) -> None:
         if time.perf_counter() >= self._due:
             self._take_sample()
 
-    def begin_pass(self, after_an_update: bool) -> None:
-        """A step ends with an update, however many passes it took. Without updates, each pass is one."""
-        if after_an_update or self._last_step is None:
-            recording = self._so_far()
-            self._last_step = recording if after_an_update else None
-            self._samples, self._spacing = self._samples[-1:], _SPACING
+    def begin_pass(self, after_an_update: bool, trains: bool) -> None:
+        """A step ends with an update, however many passes it took. An evaluation is no part of one."""
+        was_training, self._is_training = self._is_training, trains
+        if after_an_update or not was_training:
+            if was_training:
+                self._last_step = self._so_far()
+            self._samples, self._spacing = self._samples[-1:] if was_training else [], _SPACING
+            self._due = 0.0
             self._mover.transfers.history.transfers.clear()
             self._mover.transfers.history.stalls.clear()
 
@@ -62,7 +65,8 @@ class Timeline:
         return self._last_step or self._so_far()
 
     def _so_far(self) -> Recording:
-        self._take_sample()
+        for _ in range(1 if self._samples else 2):  # A chart needs two.
+            self._take_sample()
         history = self._mover.transfers.history
         return Recording(list(self._samples), _copy_of(history.transfers), _copy_of(history.stalls))
 

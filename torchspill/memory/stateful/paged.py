@@ -23,7 +23,13 @@ _SAVERS = (
         "torchspill.checkpoint",
         "torchspill.quant.files",
     ),
-    *("safetensors.", "huggingface_hub.serialization", "accelerate.utils.", "peft.peft_model"),
+    *(
+        "safetensors.",
+        "huggingface_hub.serialization",
+        "accelerate.utils.",
+        "peft.peft_model",
+        "peft.tuners.tuners_utils",
+    ),
     *("transformers.modeling_utils", "transformers.pytorch_utils"),
 )
 
@@ -75,7 +81,7 @@ class PagedTensor(Tensor):
             # It leaves weights that seem to overlap as they are, and cuDNN joins them for each call.
             return 0
         exportable = self._exportable or storage.label.kind is Kind.TEMPORARY
-        if storage.resident is None and not storage.pager.closed and not exportable:
+        if storage.resident is None and not (storage.pager.closed or exportable or _is_called_by_a_saver()):
             raise TorchspillError(
                 f"The {storage.label} is paged, so it has no address. Code that takes raw pointers must run "
                 "inside `with manager.resident(tensor):`. To save it, use state_dict() or detach()."
@@ -182,7 +188,11 @@ _dispatcher = Dispatcher(PagedTensor)
 
 def _wants_a_window(storage: PagedStorage) -> bool:
     """A window is host memory. Of a tensor on a GPU, only a saver can use that: a kernel needs the GPU's."""
-    return not storage.on_gpu or private.calling_module().startswith(_SAVERS)
+    return not storage.on_gpu or _is_called_by_a_saver()
+
+
+def _is_called_by_a_saver() -> bool:
+    return private.calling_module().startswith(_SAVERS)
 
 
 def wrap(storage: PagedStorage, layout: Layout) -> PagedTensor:
