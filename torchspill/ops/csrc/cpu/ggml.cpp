@@ -87,8 +87,10 @@ INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Block
         } else {
           int emitted = 0;
           ggml::decode<Block>(block, [&](int at, Floats values) INLINED {
+            // It must be known when compiling, and the portable path does not unroll a whole block.
+            const int chain = (kLanes > 4 ? emitted : (at & 15) / kLanes) % kChains;
             UNROLL for (int r = 0; r < kRows; ++r) {
-              Floats& sum = held[c][r][emitted % kChains];
+              Floats& sum = held[c][r][chain];
               sum = multiply_add(values, load(part + r * x_stride + at, kWhole), sum);
             }
             ++emitted;

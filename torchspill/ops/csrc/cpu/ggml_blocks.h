@@ -323,7 +323,9 @@ struct Q8_K : layout::Q8_K {
 template <class Block, class Emit>
 INLINE void decode(const Byte* block, Emit emit) {
   if constexpr (kLanes > 4) return Block::decode(block, emit);
-  UNROLL for (int at = 0; at < Block::kSize; at += layout::kRun) {
+  // Unrolled whole, a block of 256 takes long to compile.
+  UNROLL_TWICE for (unsigned index = 0; index < Block::kSize / layout::kRun; ++index) {
+    const int at = index * layout::kRun;
     const layout::Run run = Block::run_at(block, at);
     using Narrow = uint8_t __attribute__((vector_size(layout::kRun)));
     using Middle = uint16_t __attribute__((vector_size(2 * layout::kRun)));
