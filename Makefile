@@ -9,6 +9,7 @@ demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
+	$(BIN)/python -m compileall -q torchspill  # Once, not in each process that a test starts.
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 check-cuda: .venv/ready

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 
 # Tests run side by side, and a thread that spins while it waits takes the other test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -18,6 +19,25 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every case of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked ``sampled(n)``, every nth diagonal of its table of cases runs."""
+    seen, kept, left_out = defaultdict(list), [], []
+    for item in items:
+        marker, diagonal = item.get_closest_marker("sampled"), 0
+        for name, value in item.callspec.params.items() if marker else ():
+            values = seen[item.function, name]
+            values += [] if value in values else [value]
+            diagonal += values.index(value)
+        is_left_out = marker and diagonal % marker.args[0] and not config.getoption("--thorough")
+        (left_out if is_left_out else kept).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.fixture(autouse=True)

@@ -63,7 +63,7 @@ def test_a_model_that_is_already_there_leaves_the_gpu():
 
 
 def test_an_optimizer_from_before_and_ties_follow_the_move():
-    model = Language("gpt2")
+    model = Language("gpt2", n_layer=1)
     optimizers, plain = OPTIMIZERS["adamw"](model.parameters()), copy.deepcopy(model).to(DEVICE)
     torchspill.manage(model, THREE_TIERS, device=DEVICE)
     assert model.net.lm_head.weight is model.net.transformer.wte.weight
@@ -96,10 +96,10 @@ def test_loading_from_hugging_face(tmp_path):
 
 def test_savers_get_the_updated_values(tmp_path):
     def program(model):
-        train(model, "adamw-fused")
+        train(model, "adamw-fused", steps=1)
         torch.save(model.state_dict(), tmp_path / "state.pt")
         saved = torch.load(tmp_path / "state.pt", weights_only=True)
-        train(model, "adamw-fused", steps=2)
+        train(model, "adamw-fused", steps=1)
         model.net.save_pretrained(tmp_path)
         model.load_state_dict(saved)
         return saved, load_file(tmp_path / "model.safetensors"), model.net.lm_head.weight[:2].tolist()

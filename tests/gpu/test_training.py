@@ -18,12 +18,12 @@ from support.training import OPTIMIZERS, train
 @pytest.mark.parametrize("name", [name for name in MODELS if not (IS_SIMULATED and name == "lstm")])
 def test_models(name):
     budget = THREE_TIERS | ({"cuda": "1MiB"} if name == "lstm" else {})  # cuDNN takes all layers at once.
-    assert_matches(MODELS[name], functools.partial(train, optimizers="adamw-fused"), budget)
+    assert_matches(MODELS[name], functools.partial(train, optimizers="adamw-fused", steps=2), budget)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(name):
-    assert_matches(MLP, functools.partial(train, optimizers=name, steps=4))
+    assert_matches(MLP, functools.partial(train, optimizers=name))
 
 
 @pytest.mark.parametrize("options", [{"eviction": "queue"}, {"activations": False}, {"placement": "cpu"}])

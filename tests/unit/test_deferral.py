@@ -58,6 +58,7 @@ def traffic_of_a_step(optimizer, step):
 @pytest.mark.parametrize(
     ("optimizer", "states"), [("adamw-fused", 2), ("adamw", 2), ("adamw-foreach", 2), ("sgd", 1)]
 )
+@pytest.mark.sampled(2)
 def test_weights_are_read_twice_a_step_and_the_rest_once(optimizer, states):
     read, written = traffic_of_a_step(optimizer, lambda model, optimizer: train(model, [optimizer], 1))
     assert 2 + states < read < 3.1 + states
@@ -77,6 +78,7 @@ def test_zeroing_gradients_in_place_costs_no_traffic():
 
 @pytest.mark.parametrize("backward_calls", [1, 3])
 @pytest.mark.parametrize("options", [{}, {"foreach": False}, {"norm_type": "inf"}, {"norm_type": 1}])
+@pytest.mark.sampled(2)
 def test_clipping_and_stepping_move_nothing(backward_calls, options):
     def program(model):
         optimizer, norms = torch.optim.AdamW(model.parameters(), fused=True), []

@@ -43,11 +43,11 @@ DEPTH = """
 @pytest.mark.parametrize(
     "cases",
     [
-        [("adamw", False), ("adamw-foreach", False), ("adamw-fused", False), ("adamw", True)],
-        [("sgd", False), ("muon", False), ("adafactor", False), ("adafactor-foreach", False)],
+        [("adamw", True), ("adamw-fused", False), ("adafactor-foreach", False)],
+        [("sgd", False), ("muon", False), ("adafactor", False), ("adamw", False), ("adamw-foreach", False)],
     ],
-    ids=["adamw", "others"],
 )
+@pytest.mark.sampled(2)
 def test_rss_does_not_grow_with_depth(cases):
     runs = [(*case, depth) for case in cases for depth in (24, 120)]
     results = result_of(python(PRELUDE + DEPTH, json.dumps(runs)))

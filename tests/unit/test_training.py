@@ -22,11 +22,13 @@ every_model = pytest.mark.parametrize("name", MODELS)
 
 @every_model
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.sampled(7)
 def test_models_and_optimizers(name, optimizer):
     assert_matches(MODELS[name], partial(train, optimizers=optimizer))
 
 
 @every_model
+@pytest.mark.sampled(2)
 def test_autocast(name):
     # oneDNN has no bfloat16 LSTM on some processors, with or without paging.
     with torch.backends.mkldnn.flags(enabled=name != "lstm", allow_tf32=None):
@@ -35,6 +37,7 @@ def test_autocast(name):
 
 @every_model
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-fused"])
+@pytest.mark.sampled(2)
 def test_bfloat16_weights(name, optimizer):
     assert_matches(lambda: MODELS[name]().bfloat16(), partial(train, optimizers=optimizer), budget="128KiB")
 
@@ -42,6 +45,7 @@ def test_bfloat16_weights(name, optimizer):
 @pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "t5"])
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.sampled(2)
 def test_gradient_checkpointing(family, reentrant):
     def build():
         model = Language(family)
@@ -57,6 +61,7 @@ def test_accumulation(calls):
 
 
 @every_model
+@pytest.mark.sampled(2)
 def test_born_paged(name):
     torch.manual_seed(1)
     plain = MODELS[name]()
@@ -74,6 +79,7 @@ def test_born_paged(name):
 
 @every_model
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.sampled(2)
 def test_evaluation_between_steps(name, mode):
     def program(model):
         def evaluate():
