@@ -37,7 +37,7 @@ class Targets:
 
 
 def reference_side(args, **defaults):
-    options = ("layers", "threads", "adamw", "budget", "eviction", "spill_dir", "timeline")
+    options = ("layers", "threads", "adamw", "budget", "eviction", "spill_dir")
     given = {name: getattr(args, name) for name in options if getattr(args, name) is not None}
     return Side("torchspill", **defaults | given)
 
@@ -203,7 +203,6 @@ def parse_arguments():
     parser.add_argument("--adamw", choices=["default", "foreach", "fused"], help="by default, fused")
     parser.add_argument("--eviction", choices=["heap", "queue"])
     parser.add_argument("--spill-dir")
-    parser.add_argument("--timeline", help="where to save the paged side's last step, as HTML")
     parser.add_argument("--deepspeed-python", help="the interpreter of an environment that has DeepSpeed")
     parser.add_argument("--memory-steps", type=int, default=500, help="for tensors")
     parser.add_argument("--memory-tensors", type=int, default=10_000, help="for tensors")

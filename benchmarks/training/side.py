@@ -84,8 +84,6 @@ class Paged(Plain):
             start = time.perf_counter()
             torchspill.save_checkpoint(self._side.save_to, self.model, self.optimizer)
             self._timings["save_seconds"] = time.perf_counter() - start
-        if self._side.timeline:
-            self.manager.save_timeline(self._side.timeline)
         print(self.manager.report(), file=sys.stderr)
         return self._timings
 

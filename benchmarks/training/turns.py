@@ -41,7 +41,6 @@ class Side:
     spill_dir: str | None = None
     resume_from: str | None = None
     save_to: str | None = None
-    timeline: str | None = None
     python: str = sys.executable
     environment: dict[str, str] = field(default_factory=dict)
 
