@@ -24,7 +24,7 @@ check-8bit: .venv/ready
 
 # Python is not built with the sanitizers, so they are loaded first, and its leaks are not looked for.
 sanitize: .venv/ready
-	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	THOROUGH=1 CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(SANITIZED) -k "not (reference or compiled_ or dense_weight)" $(ARGS)
 

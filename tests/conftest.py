@@ -13,16 +13,13 @@ import torchspill
 from torchspill.ops import native
 from torchspill.ops.toolchain import REFERENCE, supported_instruction_sets
 
+from support import THOROUGH
 from support.kernels import Guards
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run every case of the sampled tests")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,7 +31,9 @@ def pytest_collection_modifyitems(config, items):
             values = seen[item.function, name]
             values += [] if value in values else [value]
             diagonal += values.index(value)
-        is_left_out = marker and diagonal % marker.args[0] and not config.getoption("--thorough")
+        is_left_out = not THOROUGH and (
+            item.get_closest_marker("thorough") or (marker and diagonal % marker.args[0])
+        )
         (left_out if is_left_out else kept).append(item)
     items[:] = kept
     config.hook.pytest_deselected(items=left_out)
@@ -77,7 +76,10 @@ def _one_build_cache(tmp_path_factory, monkeypatch, worker_id):
     native.library_of.cache_clear()
 
 
-@pytest.fixture(params=[REFERENCE, *supported_instruction_sets()])
+_SETS = supported_instruction_sets()
+
+
+@pytest.fixture(params=[REFERENCE, *(_SETS if THOROUGH else dict.fromkeys([_SETS[0], _SETS[-1]]))])
 def path(request, monkeypatch):
     """Each implementation that this CPU can run, with guard bytes around what kernels write."""
     monkeypatch.setenv("TORCHSPILL_KERNELS", request.param)

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torchspill
 from torchspill.testing import DistributedTest
 
-from support import KIB, assert_paged_within_budget, assert_same_bits, is_paged
+from support import KIB, THOROUGH, assert_paged_within_budget, assert_same_bits, is_paged
 from support.sharded import WORDS, Tied, seed_by_rank, shard, train, whole
 
 FUSED = functools.partial(torch.optim.AdamW, lr=1e-2, fused=True)
@@ -86,7 +86,7 @@ def with_evaluation_and_an_average(model, optimizer):
 
 
 class TestFullyShard(DistributedTest):
-    world_size = (2, 3)
+    world_size = (2, 3) if THOROUGH else 2
 
     def test_it_matches(self):
         for order in ("before", "after", "init"):
@@ -170,7 +170,7 @@ class TestShardedMemory(DistributedTest):
 
 
 class TestDistributedDataParallel(DistributedTest):
-    world_size = (2, 3)
+    world_size = (2, 3) if THOROUGH else 2
 
     def test_it_matches(self):
         for order in ("before", "after", "init"):

@@ -171,6 +171,7 @@ def test_saving_and_resuming(tmp_path):
     assert_same_bits(everything(model, optimizer), torch.load(tmp_path / "fsdp-0.pt", weights_only=True)[0])
 
 
+@pytest.mark.thorough
 def test_the_example_runs_under_torchrun(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     example = [ROOT / "examples" / "distributed.py", "--layers", "1", "--steps", "4", "--budget", "8MiB"]

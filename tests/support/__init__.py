@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ from torch import nn
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import storage_of
 
+THOROUGH = bool(os.environ.get("THOROUGH"))
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -22,6 +22,7 @@ def _no_earlier_graphs():
 
 
 @pytest.mark.parametrize("activations", [True, False])
+@pytest.mark.sampled(2)
 def test_transformer_blocks_are_whole_graphs(activations):
     def program(model):
         for layer in model.net.model.layers:
@@ -108,6 +109,7 @@ def test_what_a_block_changes_in_place_is_kept():
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.sampled(2)
 def test_a_whole_model_is_right(in_place):
     def program(model):
         compile = functools.partial(nn.Module.compile if in_place else torch.compile, backend="aot_eager")

@@ -146,6 +146,7 @@ READERS = {
 
 @pytest.mark.parametrize("optimizer", ["adamw-fused", "adamw-foreach"])
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.sampled(2)
 def test_whatever_reads_a_tensor_sees_it_updated(reader, optimizer):
     plain, paged, _ = stepped(optimizer)
     assert_same_bits(READERS[reader](*paged), READERS[reader](*plain))
@@ -340,6 +341,7 @@ def test_dropping_the_model_frees_what_was_waiting_without_a_collection():
 
 
 @pytest.mark.parametrize("calls_the_model", [True, False])
+@pytest.mark.sampled(2)
 def test_what_is_never_read_does_not_pile_up(calls_the_model):
     _, (model, optimizer), manager = stepped("adamw")
     totals = [torch.zeros_like(p) for p in model.parameters()]

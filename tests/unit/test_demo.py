@@ -42,6 +42,7 @@ def test_the_loss_falls_and_equals_the_plain_runs(tiny_model, tmp_path):
     assert_same_bits(load(tmp_path / "paged").state_dict(), load(tmp_path / "plain").state_dict())
 
 
+@pytest.mark.thorough
 def test_lora_follows_the_dequantized_run(tiny_model, tmp_path):
     ways = [("--budget", "96KiB"), ("--dequantized",)]
     runs = [start(tiny_model, *way, "--output", tmp_path / way[0], example="lora.py") for way in ways]
@@ -54,6 +55,7 @@ def test_lora_follows_the_dequantized_run(tiny_model, tmp_path):
     assert re.search(r"read [\d.]+ MiB", paged) and (tmp_path / "--budget/adapter_model.safetensors").exists()
 
 
+@pytest.mark.thorough
 def test_bad_input_is_one_line(tiny_model, tmp_path):
     (tmp_path / "latin.txt").write_bytes("caf\xe9 ".encode("latin-1") * 100)
     runs = {

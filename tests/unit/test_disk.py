@@ -197,6 +197,7 @@ def test_two_managers_share_a_folder(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.sampled(2)
 def test_a_stopped_process_leaves_no_file(stop, tmp_path):
     program = """
         import signal, torchspill

@@ -25,7 +25,7 @@ def save(model, folder, form):
 
 @pytest.mark.parametrize("form", ["single", "sharded", "pickle"])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "t5", "resnet"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_loads_and_trains_like_transformers(name, form, tmp_path):
     wrapper = MODELS[name]()
     train(wrapper, steps=1)  # So that BatchNorm's statistics are not the defaults.

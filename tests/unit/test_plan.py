@@ -20,6 +20,7 @@ SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6, "
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.sampled(2)
 def test_its_bytes_are_a_real_runs(checkpointing, tmp_path):
     model, budget = Language("llama", **SIZES), 8 * MIB
     model.net.config.save_pretrained(tmp_path)
@@ -36,6 +37,7 @@ def test_its_bytes_are_a_real_runs(checkpointing, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "t5"])
+@pytest.mark.sampled(2)
 def test_the_least_budget_works_and_little_less_does(family, tmp_path):
     Language(family).net.config.save_pretrained(tmp_path)
     step = estimate_step(str(tmp_path), 48, None, False)

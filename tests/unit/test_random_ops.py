@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import torchspill
 from torchspill.memory import TensorState
 
-from support import KIB, assert_same_bits, evict_all, paged
+from support import KIB, THOROUGH, assert_same_bits, evict_all, paged
 
 BUDGET = 96 * KIB
 VIEWS = [
@@ -141,4 +141,4 @@ class PagedBesideOrdinary(RuleBasedStateMachine):
 
 
 TestPagedBesideOrdinary = PagedBesideOrdinary.TestCase
-TestPagedBesideOrdinary.settings = settings(max_examples=60, stateful_step_count=50)
+TestPagedBesideOrdinary.settings = settings(max_examples=60 if THOROUGH else 20, stateful_step_count=50)

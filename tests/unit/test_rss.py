@@ -1,13 +1,11 @@
 """What the operating system sees. Each measurement is a process of its own."""
 
-import json
-
 import pytest
 
 from support import python, result_of
 
 PRELUDE = """
-    import gc, json, multiprocessing, torch, torchspill
+    import gc, json, torch, torchspill
     from torch import nn
     from support.models import Language
     from support.training import train
@@ -23,37 +21,32 @@ PRELUDE = """
 """
 
 DEPTH = """
-    def measure(optimizer, autocast, depth):
-        manager = torchspill.Manager("16MiB")
-        with manager.init():
-            # Thin matrices of 1 MiB, since Muon and autocast multiply in bfloat16, which can be very slow.
-            shapes = [(32768, 8), (8, 32768)] * (depth // 2)
-            model = nn.Sequential(*(part for each in shapes for part in (nn.Linear(*each, False), nn.Tanh())))
-        model.loss = lambda: model(torch.randn(8, 32768)).float().square().mean()
-        train(model, optimizer, steps=2, autocast=autocast)
-        return status("VmHWM"), manager.stats().bytes_read
-
-    # Forked, so that what an optimizer imports is imported once.
-    torch.optim.SGD([torch.ones(1)]).step()
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        print(json.dumps(pool.starmap(measure, json.loads(sys.argv[1]), chunksize=1)))
+    optimizer, autocast, depth = sys.argv[1], sys.argv[2] == "True", int(sys.argv[3])
+    manager = torchspill.Manager("16MiB")
+    with manager.init():
+        # Thin matrices of 1 MiB, since Muon and autocast multiply in bfloat16, which can be very slow.
+        shapes = [(32768, 8), (8, 32768)] * (depth // 2)
+        model = nn.Sequential(*(part for shape in shapes for part in (nn.Linear(*shape, False), nn.Tanh())))
+    model.loss = lambda: model(torch.randn(8, 32768)).float().square().mean()
+    train(model, optimizer, steps=2, autocast=autocast)
+    print(json.dumps([status("VmHWM"), manager.stats().bytes_read]))
 """
 
 
 @pytest.mark.parametrize(
-    "cases",
+    ("optimizer", "autocast"),
     [
-        [("adamw", True), ("adamw-fused", False), ("adafactor-foreach", False)],
-        [("sgd", False), ("muon", False), ("adafactor", False), ("adamw", False), ("adamw-foreach", False)],
+        *((name, False) for name in ("adamw", "adamw-foreach", "adamw-fused", "sgd", "muon")),
+        *((name, False) for name in ("adafactor", "adafactor-foreach")),
+        ("adamw", True),
     ],
 )
-@pytest.mark.sampled(2)
-def test_rss_does_not_grow_with_depth(cases):
-    runs = [(*case, depth) for case in cases for depth in (24, 120)]
-    results = result_of(python(PRELUDE + DEPTH, json.dumps(runs)))
-    for case, (shallow, _), (deep, bytes_read) in zip(cases, results[::2], results[1::2], strict=True):
-        # The extra layers are 96 MiB of weights. Their bfloat16 casts, or their activations, are 48 MiB.
-        assert bytes_read > 0 and deep - shallow < 24, case
+@pytest.mark.sampled(4)
+def test_rss_does_not_grow_with_depth(optimizer, autocast):
+    processes = [python(PRELUDE + DEPTH, optimizer, autocast, depth) for depth in (24, 120)]
+    (shallow, _), (deep, bytes_read) = map(result_of, processes)
+    # The extra layers are 96 MiB of weights. Their bfloat16 casts, or their activations, are 48 MiB.
+    assert bytes_read > 0 and deep - shallow < 24
 
 
 LOAD_TO_SAVE = """

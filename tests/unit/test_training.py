@@ -28,7 +28,7 @@ def test_models_and_optimizers(name, optimizer):
 
 
 @every_model
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_autocast(name):
     # oneDNN has no bfloat16 LSTM on some processors, with or without paging.
     with torch.backends.mkldnn.flags(enabled=name != "lstm", allow_tf32=None):
@@ -37,7 +37,7 @@ def test_autocast(name):
 
 @every_model
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-fused"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_bfloat16_weights(name, optimizer):
     assert_matches(lambda: MODELS[name]().bfloat16(), partial(train, optimizers=optimizer), budget="128KiB")
 
@@ -56,12 +56,13 @@ def test_gradient_checkpointing(family, reentrant):
 
 
 @pytest.mark.parametrize("calls", [1, 3, 7])
+@pytest.mark.sampled(2)
 def test_accumulation(calls):
     assert_matches(MODELS["llama"], partial(train, backward_calls=calls))
 
 
 @every_model
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_born_paged(name):
     torch.manual_seed(1)
     plain = MODELS[name]()
@@ -79,7 +80,7 @@ def test_born_paged(name):
 
 @every_model
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_evaluation_between_steps(name, mode):
     def program(model):
         def evaluate():
@@ -134,6 +135,7 @@ def test_options(options):
     ],
     ids=repr,
 )
+@pytest.mark.sampled(2)
 def test_other_optimizers(make):
     assert_matches(MLP, lambda model: train(model, [make(model.parameters())]))
 
@@ -303,6 +305,7 @@ def test_interruptions_between_steps(error):
     assert manager.stats().managed_bytes["activation"] == 0
 
 
+@pytest.mark.thorough
 def test_eight_times_longer_after_warm_up():
     def program(model):
         history = train(model)

@@ -9,10 +9,11 @@ from torchspill._sizes import format_size
 from torchspill.memory.stats import Stats
 
 _NOTABLE_SHARE = 0.05
+_PASSES_TO_WARM_UP = 2
 
 
 class Habits:
-    """What the user's loop does, from the model's first call to its latest."""
+    """What the user's loop does. Once there are later passes, the times leave out those that warm up."""
 
     def __init__(self) -> None:
         self.unfused_optimizer: str | None = None
@@ -27,6 +28,8 @@ class Habits:
             time.perf_counter() - self._start[0],
             stall_seconds - self._start[1],
         )
+        if self.passes == _PASSES_TO_WARM_UP + 1:
+            self._start = time.perf_counter(), stall_seconds
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         can_fuse = isinstance(optimizer, torch.optim.Adam | torch.optim.SGD | torch.optim.Adagrad)

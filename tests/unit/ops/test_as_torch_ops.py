@@ -22,6 +22,7 @@ def floats(*shape, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.thorough
 def test_opcheck(dtype):
     x, (codes, scales) = floats(70, 3, 2, dtype=dtype).permute(2, 1, 0).detach(), random_codes(6, 70, 4, 64)
     x.requires_grad_()
@@ -55,6 +56,7 @@ def with_gradients(outputs, inputs):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled(2)
 def test_compiled_in_one_graph(dynamic):
     torch.compiler.reset()
     compiled = torch.compile(every_op, fullgraph=True, dynamic=dynamic)

@@ -147,6 +147,7 @@ def test_after_a_build_is_killed_the_next_finishes(sources, compiler, tmp_path):
 
 
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.sampled(2)
 def test_four_processes_on_a_cold_cache(fails, sources, compiler):
     compiler("echo out of cheese >&2; exit 3" if fails else "sleep 2")
     results = [result_of(process) for process in [python(TINY, sources) for _ in range(4)]]
