@@ -4,9 +4,9 @@ It reaches that through ``torch.get_device_module``, so that the tests can run i
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,6 +17,7 @@ from torchspill.errors import OptionError, TorchspillError
 
 Stream: TypeAlias = Any
 Event: TypeAlias = Any
+Result = TypeVar("Result")
 
 DEVICE_TYPE = "cuda"
 _PINNED_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
@@ -71,6 +72,16 @@ def on_stream(stream: Stream) -> AbstractContextManager[Any]:
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
     return _cuda().device(device)  # type: ignore[no-any-return]
+
+
+def retry_out_of_memory(attempt: Callable[[], Result], relieve: Callable[[], bool]) -> Result:
+    """For as long as ``relieve`` says that another attempt is worth making."""
+    while True:
+        try:
+            return attempt()
+        except torch.OutOfMemoryError:
+            if not relieve():
+                raise
 
 
 class Usage(NamedTuple):

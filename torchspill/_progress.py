@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 _SECONDS_UNTIL_SHOWN, _SECONDS_BETWEEN_UPDATES = 1.0, 0.1
@@ -24,18 +24,17 @@ def is_on_a_terminal() -> bool:
     return False
 
 
-def with_progress(what: str, items: Iterable[Item]) -> Iterator[Item]:
+def with_progress(what: str, items: Collection[Item]) -> Iterator[Item]:
     """The line appears only if the work is slow, and is erased at its end, or at an error."""
     if not is_on_a_terminal():
         yield from items
         return
-    listed = items if isinstance(items, Sized) else list(items)
     due, shown = time.monotonic() + _SECONDS_UNTIL_SHOWN, False
     try:
-        for done, item in enumerate(listed):
+        for done, item in enumerate(items):
             if (now := time.monotonic()) >= due:
                 due, shown = now + _SECONDS_BETWEEN_UPDATES, True
-                _show(f"torchspill: {what}, {done:,} of {len(listed):,} tensors")
+                _show(f"torchspill: {what}, {done:,} of {len(items):,} tensors")
             yield item
     finally:
         if shown:

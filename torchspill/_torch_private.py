@@ -123,11 +123,6 @@ def calling_module() -> str:
     return next((name for name in names if not name.startswith(_GO_BETWEENS)), "")
 
 
-def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """What ``module.to()`` does, for a conversion that leaves some tensors alone."""
-    module._apply(convert)
-
-
 def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
     """Calls ``callback(a, b)`` before ``a.data = b`` if either is a wrapper, while the result lives.
 
@@ -154,12 +149,33 @@ def accept_in_foreach(*classes: type) -> None:
         supported.extend(cls for cls in classes if cls not in supported)  # type: ignore[misc]
 
 
+# --- Modules ---
+
+
+def tensor_holders(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own parameters, and its own buffers. Changing these runs no hook."""
+    return module._parameters, module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What ``module.to()`` does, for a conversion that leaves some tensors alone."""
+    module._apply(convert)
+
+
 # --- Identity ---
 
 
 def other_holders(tensor: Tensor) -> int:
     """How many graph nodes, views and other C++ objects refer to the tensor."""
     return int(_C.TensorBase._use_count(tensor)) - 1
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
 
 
 def swap_contents(tensor: Tensor, other: Tensor) -> None:
@@ -366,11 +382,6 @@ def compiles_its_update(optimizer: torch.optim.Optimizer) -> bool:
         any(cls.__module__ == "torchao.optim.adam" for cls in type(optimizer).__mro__)
         and not compiler_is_off()
     )
-
-
-def tensor_holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """Changing these runs no hook."""
-    return module._parameters, module._buffers
 
 
 def fake_tensor_mode() -> contextlib.AbstractContextManager[Any]:

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchspill
 from torchspill import SpillError
-from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful import elementwise
 
 from support import assert_same_bits, evict_all, ordinary
 from support.models import MLP
@@ -392,7 +392,7 @@ def test_no_norm_is_taken_of_values_that_are_behind():
 
 def test_two_interrupts_do_not_repeat_a_slice(monkeypatch):
     plain, paged, _ = stepped()
-    run_slice = kernels.run_slice
+    run_slice = elementwise.run_slice
 
     def interrupted(*args):
         result = run_slice(*args)
@@ -402,7 +402,7 @@ def test_two_interrupts_do_not_repeat_a_slice(monkeypatch):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(kernels, "run_slice", interrupted)
+        patch.setattr(elementwise, "run_slice", interrupted)
         paged[0].loss()
     signal.signal(signal.SIGINT, previous)
     paged[0].loss()

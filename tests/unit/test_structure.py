@@ -1,7 +1,8 @@
-"""Imports point one way."""
+"""Imports point one way, and private torch APIs stay in one module."""
 
 import ast
 import graphlib
+import re
 
 from support import ROOT
 
@@ -34,3 +35,9 @@ def test_no_layer_imports_one_above_it_and_there_is_no_cycle():
         (module, other) for module in graph for other in graph[module] if layer_of(other) < layer_of(module)
     ]
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_only_one_module_names_a_private_part_of_torch():
+    private = re.compile(r"\btorch(\.\w+)*(\.| import )_[A-Za-z]")
+    found = [path.name for path in ROOT.glob("torchspill/**/*.py") if private.search(path.read_text())]
+    assert found == ["_torch_private.py"]

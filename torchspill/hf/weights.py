@@ -15,8 +15,7 @@ from torchspill._sizes import MIB
 from torchspill.errors import FormatError
 from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.blocks import Kind, Label
-from torchspill.memory.stateful.kernels import contiguous_strides
-from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.paged import wrap
 from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
 from torchspill.quant.files.safetensors import METADATA_KEY, assemble

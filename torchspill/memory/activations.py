@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
-from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.paged import copy_of
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, storage_of
+from torchspill.memory.stateful.paged import read_whole
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, Pager, storage_of
 
 _LABEL = Label(Kind.ACTIVATION, "the forward pass")
 
@@ -106,7 +105,7 @@ def _is_worth_paging(tensor: Tensor) -> bool:
         type(tensor) is Tensor
         and private.is_ordinary(tensor)
         and tensor.untyped_storage().nbytes() >= SMALLEST_PAGED_BYTES
-        and not isinstance(tensor._base, nn.Parameter)
+        and not isinstance(private.base_of(tensor), nn.Parameter)
         # A batch may be a small view of a data set that is an array or a mapped file.
         and (tensor.untyped_storage().resizable() or 2 * tensor.nbytes >= tensor.untyped_storage().nbytes())
     )
@@ -131,12 +130,3 @@ def _unpack(saved: _Saved) -> Tensor:
     with storage.pager.exclusive():
         outside = storage.outside()
         return read_whole(storage, layout) if outside is None else layout.over(outside)
-
-
-def read_whole(storage: PagedStorage, layout: Layout) -> Tensor:
-    """An ordinary copy, as a step of the schedule."""
-    pager = storage.pager
-    assert isinstance(pager, Pager)
-    with pager.exclusive():
-        pager.prepare()
-        return copy_of(layout, lambda start, stop: pager.read(storage, start, stop))

@@ -1,10 +1,8 @@
-"""Turns the tensors of models and optimizers into paged ones, in place, and back again."""
+"""Finds the tensors of models and optimizers, and gives them to the pager."""
 
 import contextlib
-import gc
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +14,14 @@ from torchspill.memory.exclusion import deliver_signals
 from torchspill.memory.pager import Pager
 from torchspill.memory.sharding import Shard, Sharding
 from torchspill.memory.stateful.blocks import Kind, Label
-from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, drop_own_attributes
 from torchspill.memory.stateful.parameter import (
     PagedParameter,
     page_future_gradients,
     page_gradient,
-    paged_class_for,
 )
 from torchspill.memory.stateful.storage import PagedStorage, storage_of
+from torchspill.memory.swapping import can_swap, live_tensors, swap_in
 from torchspill.quant.packed import PackedTensor
 
 # Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
@@ -70,7 +67,7 @@ class Adopter:
     def without_reducers(self, model: nn.Module) -> Iterator[None]:
         """For a model that is already wrapped in DistributedDataParallel."""
         wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
-        wrappers = [ddp for ddp in wrappers if any(map(_can_swap, ddp.parameters()))]
+        wrappers = [ddp for ddp in wrappers if any(map(can_swap, ddp.parameters()))]
         if not all(map(private.ddp_is_unused, wrappers)):
             raise TorchspillError(
                 "This DistributedDataParallel has already run, or has a hook or a process group of its own, "
@@ -95,10 +92,10 @@ class Adopter:
         for name, parameter, flat in shards:
             self.adopt_parameter(parameter, name)
             local = private.local_part(parameter)
-            if isinstance(local, PagedTensor) and _can_swap(flat):
+            if isinstance(local, PagedTensor) and can_swap(flat):
                 storage = storage_of(local)
                 if storage.ordinary is flat.untyped_storage():
-                    _swap_in(flat, storage)
+                    swap_in(flat, storage)
                     self._page(storage)
 
     def adopt_parameter(self, parameter: Tensor, name: str, *, rename: bool = False) -> None:
@@ -170,10 +167,10 @@ class Adopter:
             elif storage.pager is self._pager and rename:
                 self._pager.relabel(storage, storage.label._replace(name=label.name))
             return storage.pager is self._pager
-        if not (_can_swap(tensor) and self._pager.serves(tensor.device)):
+        if not (can_swap(tensor) and self._pager.serves(tensor.device)):
             return False
         storage = self._pager.adopt(tensor.untyped_storage(), label)
-        _swap_in(tensor, storage)
+        swap_in(tensor, storage)
         self._page(storage)
         if storage.ordinary is not None and storage.nbytes:
             self._unchecked.append(storage)
@@ -198,11 +195,11 @@ class Adopter:
                 shared[private.storage_id(storage.ordinary)] = storage
         if not shared:
             return
-        for tensor in _live_tensors(Tensor):
-            if type(tensor) is Tensor and not tensor.requires_grad and _can_swap(tensor):
+        for tensor in live_tensors(Tensor):
+            if type(tensor) is Tensor and not tensor.requires_grad and can_swap(tensor):
                 aliased = shared.get(private.storage_id(tensor.untyped_storage()))
                 if aliased is not None:
-                    _swap_in(tensor, aliased)
+                    swap_in(tensor, aliased)
                     tensor._exportable = True  # type: ignore[attr-defined]
         for storage in shared.values():
             self._page(storage)
@@ -231,92 +228,10 @@ def _unflatten_rnns(model: nn.Module) -> None:
     """cuDNN takes the address of a storage that holds all of an RNN's weights, and no op fetches it."""
     for rnn in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
         for weight in rnn.parameters(recurse=False):
-            if not weight.is_cpu and _can_swap(weight) and weight.untyped_storage().nbytes() > weight.nbytes:
+            if not weight.is_cpu and can_swap(weight) and weight.untyped_storage().nbytes() > weight.nbytes:
                 weight.data = weight.data.clone()
 
 
 def _is_in_a_graph(parameter: Tensor) -> bool:
     is_swapped = not (isinstance(parameter, PagedTensor) or private.is_distributed(parameter))
     return is_swapped and private.other_holders(parameter) > 0
-
-
-def _can_swap(tensor: Tensor) -> bool:
-    cls = type(tensor)
-    simple = cls is Tensor or (
-        issubclass(cls, nn.Parameter) and cls.__torch_function__ is private.no_torch_function
-    )
-    return (
-        simple
-        and private.is_ordinary(tensor)
-        and tensor.is_leaf
-        and not (tensor.is_cpu and tensor.is_shared())
-    )
-
-
-def _swap_in(tensor: Tensor, storage: PagedStorage) -> None:
-    cls: Any = type(tensor)
-    with torch.inference_mode(tensor.is_inference()):
-        wrapper_class = PagedTensor if cls is Tensor else paged_class_for(cls)
-        _swap(tensor, private.as_class(wrapper_class, storage.shell(Layout.of(tensor)), tensor.requires_grad))
-
-
-def _swap(tensor: Tensor, replacement: Tensor) -> None:
-    """Keeps the object, so that ties, optimizers and weak references all follow."""
-    in_older_graphs = tensor.requires_grad and private.other_holders(tensor) > 0
-    only_accumulates = in_older_graphs and _refuse_older_graphs(tensor) == 1
-    if tensor.grad_dtype != tensor.dtype:  # Once set, it no longer follows model.to(dtype).
-        replacement.grad_dtype = tensor.grad_dtype
-    replacement.grad = tensor.grad
-    private.swap_contents(tensor, replacement)
-    replacement.grad = None
-    # The last step's loss keeps the old contents alive through their gradient accumulator, and must not
-    # keep their bytes. Any further holder may still need them.
-    if only_accumulates and not isinstance(replacement, PagedTensor):
-        private.set_data(replacement, replacement.new_empty(()).expand(replacement.shape))
-    elif in_older_graphs:
-        replacement.register_hook(_refuse)  # A trace holds the old contents, and makes new graphs of them.
-
-
-def _refuse_older_graphs(tensor: Tensor) -> int:
-    """Returns how many holders the tensor has, its gradient accumulator among them."""
-    with torch.enable_grad():
-        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
-    accumulator.register_prehook(_refuse)
-    return private.other_holders(tensor)
-
-
-def _refuse(_: object) -> None:
-    raise TorchspillError(
-        "This backward pass belongs to a graph, a trace or a DistributedDataParallel made before its "
-        "parameters were managed or given back, so its gradients would be lost. "
-        "Build it after manage() or close()."
-    )
-
-
-def _live_tensors(cls: type[Tensor]) -> Iterator[Tensor]:
-    # Not isinstance, which would wake lazy proxies by asking for their class.
-    return (item for item in gc.get_objects() if issubclass(type(item), cls))
-
-
-def _is_leaf(tensor: Tensor) -> bool:
-    try:
-        return tensor.is_leaf
-    except RuntimeError:  # A view that was made without grad, of a parameter that has since been updated.
-        return False
-
-
-def give_back(storages: Iterable[PagedStorage]) -> None:
-    """Makes every wrapper of these storages an ordinary tensor. Results inside a live graph stay wrappers."""
-    wanted = set(storages)
-    found = [(tensor, tensor.grad) for tensor in _live_tensors(PagedTensor) if _is_leaf(tensor)]
-    for tensor, _ in found:
-        assert isinstance(tensor, PagedTensor)
-        storage = getattr(private.own_storage(tensor), "paged", None)
-        if storage in wanted:
-            with torch.inference_mode(tensor.is_inference()):
-                _swap(tensor, tensor.as_ordinary(Layout.of(tensor).over(storage.ordinary)))
-            drop_own_attributes(tensor)
-            private.remove_post_accumulate_hook(tensor, page_gradient)
-    # A parameter holds its gradient's old contents, not the object.
-    for tensor, gradient in found:
-        tensor.grad = gradient

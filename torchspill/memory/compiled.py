@@ -18,10 +18,10 @@ from torchspill import _torch_private as private
 from torchspill.errors import TorchspillError
 from torchspill.memory import activations
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.paged import PagedTensor, users_attributes
+from torchspill.memory.stateful.paged import PagedTensor, read_whole, users_attributes
 from torchspill.memory.stateful.storage import storage_of
 
-_BLOCKS_IN_A_BUDGET = 2
+_COPIES_IN_A_BUDGET = 2
 
 
 def prepare_if_compiled(module: nn.Module) -> None:
@@ -34,7 +34,7 @@ class _OrdinaryCopy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, paged: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        return activations.read_whole(storage_of(paged), Layout.of(paged)).data  # At version 0.
+        return read_whole(storage_of(paged), Layout.of(paged)).data  # At version 0.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
@@ -103,7 +103,7 @@ def _can_be_copied(tensors: list[Tensor]) -> bool:
     storages = [storage_of(tensor) for tensor in tensors]
     if not storages or len(set(storages)) < len(storages):
         return False
-    most = storages[0].pager.limit_on(storages[0].device) // _BLOCKS_IN_A_BUDGET
+    most = storages[0].pager.limit_on(storages[0].device) // _COPIES_IN_A_BUDGET
     return sum(tensor.nbytes for tensor in tensors) <= most
 
 

@@ -1,7 +1,6 @@
-"""Copies between a storage's blocks and ordinary memory, and shows blocks on disk to savers."""
+"""Copies between a storage's blocks and ordinary memory."""
 
 import ctypes
-import weakref
 
 import torch
 from torch import UntypedStorage
@@ -10,13 +9,11 @@ from torchspill import _libc
 from torchspill import _torch_private as private
 from torchspill._gpu import Copy
 from torchspill._sizes import MIB
-from torchspill.memory.gpu_mover import frames_of
 from torchspill.memory.mover import Mover
 from torchspill.memory.pins import Pins
 from torchspill.memory.stateful.blocks import Block, Mode
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage, empty_storage
-from torchspill.memory.tiers.window import Window
 
 
 class Copier:
@@ -64,44 +61,6 @@ class Copier:
         else:
             copy_bytes(copy.data_ptr(), outside.data_ptr() + start, stop - start)
         return copy
-
-    def copy_to_host(self, storage: PagedStorage) -> UntypedStorage:
-        """Of a storage on a GPU. It is current for as long as the backing is ``exposed``."""
-        copy = UntypedStorage(storage.nbytes, device=private.CPU)
-        for block, first, last in storage.parts(0, storage.nbytes):
-            if block.frame is not None and block in block.frame.filled:
-                copy[first:last].copy_(self.copy_out(storage, first, last))
-            else:
-                self._mover.copy_out(block, first, last, copy.data_ptr() + first)
-        storage.backing.exposed = True
-        return copy
-
-    def show_on_disk(self, storage: PagedStorage) -> UntypedStorage:
-        """A CPU storage, even of a tensor on a GPU."""
-        mover = self._mover
-        for frame in frames_of(storage.blocks):
-            assert self._pins.gpu is not None
-            self._pins.gpu.evict(frame)
-        for block in storage.blocks:
-            if block.tier != mover.disk.name:
-                if block.is_null():
-                    mover.fetch(block, read=True)
-                    mover.residents.mark_used(block)
-                block.dirty |= not block.stored and block.transfer is None
-                mover.evict(block)
-        for block in storage.blocks:
-            mover.settle(block)
-        storage.backing.exposed = True
-        storage.window = storage.window or Window(storage.backing.padded_bytes)
-        storage.window.show(mover.disk_region(storage.backing))
-        address = storage.window.address + storage.backing.lead
-        # The same object each time, since that is how torch.save finds ties. Pickling for another process
-        # moves it to shared memory.
-        real = None if storage.window_storage is None else storage.window_storage()
-        if real is None or real.data_ptr() != address:
-            real = storage.real_storage(address, storage.nbytes, storage.window, private.CPU)
-            storage.window_storage = weakref.ref(real)
-        return real
 
 
 def copy_bytes(target: int, source: int, nbytes: int) -> None:

@@ -5,7 +5,6 @@ What that step defers runs in the next pass.
 The forecast is only a hint: a pass that departs from it is slower, never wrong.
 """
 
-import itertools
 import operator
 import weakref
 from collections import OrderedDict
@@ -13,21 +12,22 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchspill.memory.planner import Plan, make_plan
+from torchspill.memory.roles import Roles
 from torchspill.memory.schedule import Access, Schedule, Step
-from torchspill.memory.stateful.blocks import Backing, Block, Frame, Kind, Label, Mode
+from torchspill.memory.stateful.blocks import Block, Frame, Kind, Label, Mode
 from torchspill.memory.stateful.storage import PagedStorage
 
 _LONGEST_RECORDING = 300_000
 _KEYS_KEPT = 256
 _SCHEDULES_KEPT = 8
 _MISSES_UNTIL_LOST = 4
-_FLEETING = (Kind.ACTIVATION, Kind.TEMPORARY)
 
 
 class Forecast:
     """``position`` is the compute step that is running, in ``schedule``."""
 
     def __init__(self) -> None:
+        self.roles = Roles(_LONGEST_RECORDING)
         self.schedule: Schedule | None = None
         self.position = -1
         self.passes = 0
@@ -39,10 +39,6 @@ class Forecast:
         self._recording: list[tuple[str, tuple[Block, ...], tuple[Mode, ...]]] = []
         self._keys: tuple[Hashable, ...] = ()
         self._known: OrderedDict[Hashable, Schedule] = OrderedDict()
-        self._by_role: weakref.WeakValueDictionary[Hashable, PagedStorage] = weakref.WeakValueDictionary()
-        self._serials = itertools.count()
-        self._temporaries: list[Backing] = []
-        self._activations: list[Backing] = []
         self._last_update: Hashable = None
         self._passes_since_update = 0
 
@@ -54,43 +50,11 @@ class Forecast:
     def is_in_step(self) -> bool:
         return not self._misses
 
-    # --- Roles ---
-
-    def assign(self, storage: PagedStorage, label: Label) -> None:
-        """Activations and temporaries are named by their order of birth in the pass."""
-        if label.role is None:
-            born = self._activations if label.kind is Kind.ACTIVATION else self._temporaries
-            if label.kind in _FLEETING and self.passes and len(born) < _LONGEST_RECORDING:
-                label = label._replace(role=(label.kind.value, len(born)))
-                born.append(storage.backing)
-            else:
-                label = label._replace(role=next(self._serials))
-        if self._by_role.get(storage.label.role) is storage:
-            del self._by_role[storage.label.role]
-        storage.backing.label = label
-        self._by_role[label.role] = storage
-
-    def _settle_roles(self) -> None:
-        """A temporary that outlives its pass gets a lasting name."""
-        ordinal = 0
-        for backing in self._temporaries:
-            if backing.label.kind is not Kind.TEMPORARY:
-                continue
-            if backing.alive and (storage := self._by_role.get(backing.label.role)) is not None:
-                self.assign(storage, backing.label._replace(role=next(self._serials)))
-            elif self.schedule is None:
-                # A first pass also makes the optimizer's state, which later passes will not count.
-                backing.label = backing.label._replace(role=(Kind.TEMPORARY.value, ordinal))
-                ordinal += 1
-        self._temporaries.clear()
-        if self.updated or not any(backing.alive for backing in self._activations):
-            self._activations.clear()
-
     # --- Passes ---
 
     def begin_pass(self, kind: Hashable, trains: bool, behind: bool) -> None:
         """``kind`` tells apart passes that start differently. One that is ``behind`` has updates to run."""
-        self._settle_roles()
+        self.roles.begin_pass(after_an_update=self.updated, after_an_unscheduled_pass=self.schedule is None)
         self._learn()
         if self.updated:
             self._passes_since_update = 0
@@ -128,7 +92,7 @@ class Forecast:
         self.schedule = None
         for outlook in self._outlooks:
             outlook.plan = None
-        for kept in (self._known, self._recording, self._temporaries, self._activations):
+        for kept in (self._known, self._recording, self.roles):
             kept.clear()
 
     def note_write(self, label: Label) -> None:
@@ -162,7 +126,7 @@ class Forecast:
         found: dict[PagedStorage, list[Block]] = {}
         for access in self.schedule[position].accesses:
             role: Any = access.role
-            storage = self._by_role.get(role[0])
+            storage = self.roles.storages.get(role[0])
             if storage is None or (needing_values and access.mode not in (Mode.READ, Mode.WRITE)):
                 continue
             if role[1] < len(storage.blocks):

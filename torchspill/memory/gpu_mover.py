@@ -22,7 +22,7 @@ import torch
 from torch import UntypedStorage
 
 from torchspill import _torch_private as private
-from torchspill._gpu import Copy, Gpu, Stream
+from torchspill._gpu import Copy, Gpu, Stream, retry_out_of_memory
 from torchspill.errors import TorchspillError
 from torchspill.memory.forecast import Forecast
 from torchspill.memory.gpu_room import GpuRoom
@@ -83,8 +83,10 @@ class GpuMover:
             self.evict(frame)
             frame = None
         if frame is None:
-            self._make_room(sum(block.size for block in run), wait=True)
-            frame = self._new_frame(run, self._allocate(run), stream)
+            nbytes = sum(block.size for block in run)
+            self._make_room(nbytes, wait=True)
+            memory = retry_out_of_memory(lambda: self.gpu.allocate(nbytes), self.relieve)
+            frame = self._new_frame(run, memory, stream)
         self.hold(frame)
         try:
             take_over(frame, stream)
@@ -187,14 +189,6 @@ class GpuMover:
         finally:
             self._retire(frame)
 
-    def _allocate(self, run: list[Block]) -> UntypedStorage:
-        while True:
-            try:
-                return self.gpu.allocate(sum(block.size for block in run))
-            except torch.OutOfMemoryError:
-                if not self.relieve():
-                    raise
-
     def _new_frame(self, run: list[Block], memory: UntypedStorage, stream: Stream) -> Frame:
         """Takes over the blocks that other frames have, and evicts the rest of those."""
         backing = run[0].backing
@@ -289,11 +283,10 @@ class GpuMover:
             self._write_back(frame)
             self.residents.mark_leaving(frame)
         except TorchspillError:
-            if not (optional or (clean := self._clean_frame()) is not None):
-                raise
             if optional:
                 return False
-            assert clean is not None  # With a full disk, what is clean can still go.
+            if (clean := self._clean_frame()) is None:  # With a full disk, what is clean can still go.
+                raise
             self.residents.victims.discard(clean)
             self.residents.mark_leaving(clean)
         finally:

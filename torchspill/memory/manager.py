@@ -16,7 +16,6 @@ from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError, OptionError, TorchspillError
 from torchspill.memory import hooks
-from torchspill.memory.adoption import give_back
 from torchspill.memory.allocator import Allocator
 from torchspill.memory.budget import Budget
 from torchspill.memory.options import Options
@@ -28,6 +27,7 @@ from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, storage_of
 from torchspill.memory.stats import Stats, collect_stats
+from torchspill.memory.swapping import give_back
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.timeline_page import timeline_page
 from torchspill.memory.tracker import Tracker

@@ -3,8 +3,6 @@
 It implements the protocol in stateful/storage.py, whose note says where a storage's values can be.
 """
 
-import dataclasses
-import gc
 import os
 import warnings
 import weakref
@@ -24,9 +22,11 @@ from torchspill.errors import TorchspillError
 from torchspill.memory.allocator import Allocator
 from torchspill.memory.copier import Copier
 from torchspill.memory.exclusion import Exclusion, note_progress
+from torchspill.memory.exposure import Exposure
 from torchspill.memory.forecast import Forecast
-from torchspill.memory.gpu_mover import GpuMover, take_over
+from torchspill.memory.gpu_mover import GpuMover
 from torchspill.memory.gpu_room import GpuRoom
+from torchspill.memory.host_room import HostRoom
 from torchspill.memory.mover import Mover
 from torchspill.memory.options import Options
 from torchspill.memory.pins import Pins
@@ -61,8 +61,8 @@ class Pager:
 
     def __init__(self, options: Options, disk: DiskTier, allocator: Allocator) -> None:
         self._options = options
-        self._room = options.host_room(on_gpu=options.gpu is not None)
-        limit = options.policy.kept_bytes(self._room)
+        self._room = HostRoom(options, allocator)
+        limit = self._room.limit
         self.block_bytes = block_bytes_for(min(limit, options.gpu_budget or limit))
         self.closed = False
         self.in_forward = False
@@ -75,15 +75,11 @@ class Pager:
         self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         self.shared = SharedStorages()
         self.pins = Pins(self.mover, self.forecast)
-        self.timeline = Timeline(self.mover, self.storages)
+        self.timeline = Timeline(self.mover, self.pins, self.storages)
         self._copier = Copier(self.mover, self.pins)
+        self._exposure = Exposure(self.mover, self.pins, self._copier)
         self._dead: deque[tuple[Backing, list[Block]]] = deque()
         self._adoption_failed = False
-        self._shown: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        # What savers get of a GPU's tensors while the disk is full. They are kept, so that addresses differ.
-        self._host_copies: weakref.WeakKeyDictionary[PagedStorage, UntypedStorage] = (
-            weakref.WeakKeyDictionary()
-        )
         self._lock = Exclusion()
         self._pid = os.getpid()
         if options.gpu is not None:
@@ -113,9 +109,8 @@ class Pager:
             room = GpuRoom(gpu, options.policy, options.gpu_budget)
             self.mover.pinned = PinnedPool(self.mover.host, gpu, self.block_bytes)
             self.pins.gpu = GpuMover(gpu, room, self.mover, self.forecast, self.ledger, options.eviction)
-            self.timeline.gpu = self.pins.gpu
-            self._room = dataclasses.replace(self._room, budget=options.host_room(on_gpu=True).budget)
-            self.mover.limit = options.policy.kept_bytes(self._room)
+            self._room.note_gpu()
+            self.mover.limit = self._room.limit
         return self.already_serves(device)
 
     def already_serves(self, device: torch.device) -> bool:
@@ -130,6 +125,7 @@ class Pager:
         return self.gpu is not None and self.gpu.relieve()
 
     def _free(self, backing: Backing, blocks: list[Block]) -> None:
+        self._exposure.forget(backing)
         if self.gpu is not None:
             self.gpu.free(blocks)
         self.mover.free(backing, blocks)
@@ -166,9 +162,8 @@ class Pager:
         if self.gpu is not None:
             self.gpu.room.measure_unmanaged()
             self.gpu.shrink_to_fit()
-        if self.allocator.check(self.mover.host.used_bytes + self.mover.made_room_for):
-            self._room = dataclasses.replace(self._room, peak_unmanaged=self.allocator.peak_unmanaged)
-            self.mover.limit = self._options.policy.kept_bytes(self._room)
+        if self._room.measure_unmanaged(self.mover.host.used_bytes + self.mover.made_room_for):
+            self.mover.limit = self._room.limit
 
     def _count_shared(self) -> None:
         self.mover.held_elsewhere = self.shared.activation_bytes[False]
@@ -182,10 +177,7 @@ class Pager:
             self.page_if_unshared(storage)
 
     def begin_pass(self, kind: Hashable, trains: bool) -> None:
-        if self._shown:
-            gc.collect()  # torch.save leaves its storages in a cycle, and they keep the values on disk.
-            self._shown.clear()
-        self._host_copies.clear()
+        self._exposure.end()
         self.tidy()
         self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)
         self.deferrals.begin_round()
@@ -237,31 +229,8 @@ class Pager:
     # --- Pinning ---
 
     def pin(self, op: str, spans: Sequence[Span]) -> Pin:
-        pin = Pin({})
-        reach: dict[PagedStorage, int] = {}
-        for storage, start, stop, mode in spans:
-            self._check_alive(storage)
-            outside = storage.outside()
-            if outside is not None:
-                pin.storages[storage] = outside
-                if storage.on_gpu and not self.closed:
-                    take_over(storage.backing, _gpu.current_stream(storage.device))
-                continue
-            reach[storage] = max(reach.get(storage, 0), stop)
-            if storage.on_gpu:
-                pin.wholes[storage.backing] = storage.blocks
-            for block, first, last in storage.parts(start, stop):
-                covered = (first, last) == block.byte_range
-                wanted = Mode.WRITE if mode is Mode.OVERWRITE and not covered else mode
-                pin.blocks[block] = wanted if pin.blocks.get(block, wanted) is wanted else Mode.WRITE
         self.timeline.tick()
-        self.pins.acquire(op, pin)
-        for storage, stop in reach.items():
-            # It ends with the span, so a kernel that would resize its output past that raises.
-            backing, frame = storage.backing, pin.frames.get(storage.backing)
-            address, owner = (backing.address, backing.memory) if frame is None else (frame.address, frame)
-            pin.storages[storage] = storage.real_storage(address, stop, owner)
-        return pin
+        return self.pins.pin(op, spans)
 
     def limit_on(self, device: torch.device) -> int:
         return self.mover.limit if self.gpu is None or device == private.CPU else self.gpu.room.limit
@@ -271,13 +240,6 @@ class Pager:
 
     def unpin(self, pin: Pin, succeeded: bool) -> None:
         self.pins.let_go(pin, succeeded)
-
-    def _check_alive(self, storage: PagedStorage) -> None:
-        if not storage.backing.alive:
-            raise TorchspillError(
-                f"The {storage.label} was dropped by manager.close(discard=True). "
-                "Use manager.close() to keep the values."
-            )
 
     # --- Taking storages in ---
 
@@ -291,7 +253,6 @@ class Pager:
         return storage
 
     def clear(self, storage: PagedStorage) -> None:
-        self._host_copies.pop(storage, None)
         self._free(storage.backing, storage.blocks)
         self.pins.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
 
@@ -316,11 +277,11 @@ class Pager:
         self.shared.add(storage)
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:
-        self.forecast.assign(storage, label)
+        self.forecast.roles.assign(storage, label)
 
     def _register(self, storage: PagedStorage) -> PagedStorage:
         self.storages.add(storage)
-        self.forecast.assign(storage, storage.label)
+        self.forecast.roles.assign(storage, storage.label)
         return storage
 
     def _new_blocks(self, backing: Backing) -> list[Block]:
@@ -358,15 +319,9 @@ class Pager:
     # --- Giving values out ---
 
     def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        """Like ``copy_out``, but as a step of the schedule."""
         self.deferrals.catch_up([storage])
-        self._check_alive(storage)
-        while True:
-            try:
-                return self._copier.read(storage, start, stop)
-            except torch.OutOfMemoryError:
-                if not self.relieve_gpu():
-                    raise
+        storage.check_alive()
+        return _gpu.retry_out_of_memory(lambda: self._copier.read(storage, start, stop), self.relieve_gpu)
 
     def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         self.catch_up(storage)
@@ -375,11 +330,11 @@ class Pager:
         return self._copy_out(storage, start, stop)
 
     def _copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        self._check_alive(storage)
+        storage.check_alive()
         return self._copier.copy_out(storage, start, stop)
 
     def share(self, storage: PagedStorage, *, on_disk: bool) -> UntypedStorage:
-        self._check_alive(storage)
+        storage.check_alive()
         self.catch_up(storage)
         storage.backing.norms = None
         self.tidy()
@@ -395,26 +350,19 @@ class Pager:
             real = pin.storages[storage]
             self.unpin(pin, succeeded=True)
             return real
-        if on_disk and storage.backing.exposed and storage in self._host_copies:
-            return self._host_copies[storage]
         if on_disk:
-            self._host_copies.pop(storage, None)
             try:
-                real = self._copier.show_on_disk(storage)
-                self._shown.add(real)
-                return real
+                return self._exposure.window(storage)
             except TorchspillError:
                 self._adoption_failed = True  # A full disk must not stop the user from saving to another one.
             if storage.on_gpu:
-                self._host_copies[storage] = self._copier.copy_to_host(storage)
-                return self._host_copies[storage]
+                return self._exposure.host_copy(storage)
         self.make_ordinary(storage, self.copy_out(storage, 0, storage.nbytes))
         assert storage.ordinary is not None
         return storage.ordinary
 
     def make_ordinary(self, storage: PagedStorage, values: UntypedStorage) -> None:
         blocks, storage.blocks, storage.ordinary = storage.blocks, [], values
-        self._host_copies.pop(storage, None)
         if storage.window is not None and storage.window.region is not None:
             storage.window = storage.window_storage = None
         self._free(storage.backing, blocks)
@@ -435,7 +383,6 @@ class Pager:
         self.closed = True
         self.forecast.clear()
         self.norms = Norms()
-        self._host_copies.clear()
         if self.gpu is not None:
             self.gpu.close()
         self.mover.close()

@@ -1,18 +1,19 @@
 """Holds blocks in memory while they are in use. Each time that it does is one compute step."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from torchspill import _gpu
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError
 from torchspill.memory.forecast import Forecast
-from torchspill.memory.gpu_mover import GpuMover, frame_around, run_of
+from torchspill.memory.gpu_mover import GpuMover, frame_around, run_of, take_over
 from torchspill.memory.loans import Loans
 from torchspill.memory.mover import Mover
 from torchspill.memory.stateful import TensorState
 from torchspill.memory.stateful.blocks import Backing, Block, Mode
-from torchspill.memory.stateful.storage import Pin
+from torchspill.memory.stateful.storage import PagedStorage, Pin, Span
 
 
 class Pins:
@@ -30,7 +31,33 @@ class Pins:
             return block.size <= self.gpu.room.limit - self.gpu.pinned_bytes
         return block.size <= self._mover.limit - self.nbytes
 
-    def acquire(self, op: str, pin: Pin) -> None:
+    def pin(self, op: str, spans: Sequence[Span]) -> Pin:
+        pin = Pin({})
+        reach: dict[PagedStorage, int] = {}
+        for storage, start, stop, mode in spans:
+            storage.check_alive()
+            outside = storage.outside()
+            if outside is not None:
+                pin.storages[storage] = outside
+                if storage.on_gpu and not storage.pager.closed:
+                    take_over(storage.backing, _gpu.current_stream(storage.device))
+                continue
+            reach[storage] = max(reach.get(storage, 0), stop)
+            if storage.on_gpu:
+                pin.wholes[storage.backing] = storage.blocks
+            for block, first, last in storage.parts(start, stop):
+                covered = (first, last) == block.byte_range
+                wanted = Mode.WRITE if mode is Mode.OVERWRITE and not covered else mode
+                pin.blocks[block] = wanted if pin.blocks.get(block, wanted) is wanted else Mode.WRITE
+        self._acquire(op, pin)
+        for storage, stop in reach.items():
+            # It ends with the span, so a kernel that would resize its output past that raises.
+            backing, frame = storage.backing, pin.frames.get(storage.backing)
+            address, owner = (backing.address, backing.memory) if frame is None else (frame.address, frame)
+            pin.storages[storage] = storage.real_storage(address, stop, owner)
+        return pin
+
+    def _acquire(self, op: str, pin: Pin) -> None:
         if not pin.blocks:
             return
         self._acquire_on_host(op, pin)
@@ -165,7 +192,7 @@ class Pins:
         pin, succeeded = Pin({block: mode}), False
         if block.backing.on_gpu:
             pin.wholes[block.backing] = whole
-        self.acquire(op, pin)
+        self._acquire(op, pin)
         try:
             yield
             succeeded = True

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchspill.memory.gpu_mover import GpuMover
 from torchspill.memory.mover import Mover
+from torchspill.memory.pins import Pins
 from torchspill.memory.stateful.blocks import Frame, Kind
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.history import Interval
@@ -35,9 +35,9 @@ class Recording:
 class Timeline:
     """Callers hold the pager's lock."""
 
-    def __init__(self, mover: Mover, storages: Iterable[PagedStorage]) -> None:
-        self.gpu: GpuMover | None = None
+    def __init__(self, mover: Mover, pins: Pins, storages: Iterable[PagedStorage]) -> None:
         self._mover = mover
+        self._pins = pins
         self._storages = storages
         self._samples: list[Sample] = []
         self._last_step: Recording | None = None
@@ -71,7 +71,7 @@ class Timeline:
         return Recording(list(self._samples), _copy_of(history.transfers), _copy_of(history.stalls))
 
     def _take_sample(self) -> None:
-        began, mover, gpu = time.perf_counter(), self._mover, self.gpu
+        began, mover, gpu = time.perf_counter(), self._mover, self._pins.gpu
         cost_before = time.thread_time()
         held: Counter[tuple[str, Kind]] = Counter()
         for storage in self._storages:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from torchspill import _torch_private as private
 from torchspill._progress import with_progress
 from torchspill._sizes import format_size
 from torchspill.errors import OperandTypeError, OptionError
@@ -84,10 +85,10 @@ def quantize_model(
         for _, module, attribute in task.holders:
             if isinstance(module, Module):
                 module._quantizable_buffers = {*module._quantizable_buffers, attribute}
-            if attribute in module._parameters:
+            if attribute in private.tensor_holders(module)[0]:
                 module.register_parameter(attribute, parameter)
             else:
-                module.register_buffer(attribute, packed, attribute not in module._non_persistent_buffers_set)
+                module.register_buffer(attribute, packed, private.is_persistent(module, attribute))
     formats = {
         layer: task.format for task in tasks for layer, _, _ in task.holders if task.format is not None
     }
@@ -142,7 +143,20 @@ def plan(model: nn.Module, format: str, skip: Skip, group_size: int | None) -> l
                 tasks.pop(id(tensor), None)
             elif id(tensor) in tasks:
                 tasks[id(tensor)].holders.append((name, module, attribute))
+    _warn_of_computed_weights({name: module for name, module in modules.items() if name not in skipped})
     return list(tasks.values())
+
+
+def _warn_of_computed_weights(modules: dict[str, nn.Module]) -> None:
+    left = [
+        name for name, each in modules.items() if _is_a_layer(each) and "weight" not in _own_tensors(each)
+    ]
+    if left:
+        warnings.warn(
+            f"Layers that compute their weight stay unquantized: {len(left)}, such as {left[0]!r}. Remove "
+            "their pruning or parametrization first, or name them in skip=.",
+            stacklevel=4,
+        )
 
 
 def canonical_format(format: str) -> str:
@@ -160,7 +174,8 @@ def _fitting(format: str, shape: torch.Size, transposed: bool) -> str | None:
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in (module._parameters | module._buffers).items() if each is not None}
+    parameters, buffers = private.tensor_holders(module)
+    return {name: each for name, each in (parameters | buffers).items() if each is not None}
 
 
 def _is_conv1d(module: nn.Module) -> bool:

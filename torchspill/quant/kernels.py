@@ -11,9 +11,8 @@ from torchspill.ops import cublas, native
 from torchspill.ops.ggml import GGMLBuilder
 from torchspill.ops.kernels import Argument, Kernels
 from torchspill.ops.operands import FLOATS, check_device, check_dtype, check_rows, check_tensors, check_vector
-from torchspill.ops.quantized.codes import tiles
-from torchspill.ops.quantized.weight_only import without_autocast
 from torchspill.ops.registry import Op, is_plain
+from torchspill.ops.tiles import multiply_by_tiles
 from torchspill.quant.blocks import decode
 from torchspill.quant.formats import Format, stored_format
 
@@ -73,17 +72,11 @@ def _matmul_fake(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, trans
 
 
 def _matmul_reference(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
-    format, values = stored_format(name), x.float()
+    format = stored_format(name)
     shape = _checked(x, qdata, bias, format, transpose)
-    out = values.new_zeros((*x.shape[:-1], shape[not transpose]))
-    with without_autocast(x):
-        for tile in tiles(*shape):
-            dense = _dequantize_reference(qdata[tile], format, torch.float32)
-            if transpose:
-                out[..., tile] = values @ dense.t()
-            else:
-                out += values[..., tile] @ dense
-    return (out if bias is None else out + bias.float()).to(x.dtype)
+    return multiply_by_tiles(
+        x, shape, lambda tile: _dequantize_reference(qdata[tile], format, torch.float32), bias, transpose
+    )
 
 
 def _matmul(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import torchspill
 from torchspill.nn import Linear, Module, quantize_model
@@ -185,6 +186,17 @@ def test_the_report_names_what_did_not_fit():
 )
 def test_skip(skip, left):
     assert set(quantize_model(mixed(), "int8", skip=skip).formats) == left
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "compute", [lambda layer: prune.identity(layer, "weight"), parametrizations.weight_norm]
+)
+def test_a_layer_that_computes_its_weight_is_left_with_a_warning(compute):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), compute(torch.nn.Linear(32, 32)))
+    with pytest.warns(UserWarning, match="compute their weight.*'1'"):
+        assert set(quantize_model(model, "q4_0").formats) == {"0"}
+    assert not quantize_model(model, "q4_0", skip="1").formats
 
 
 def test_a_bad_weight_is_named_and_nothing_changes():

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from torchspill import _torch_private as private
-from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful import elementwise
 from torchspill.memory.stateful.blocks import Kind, Label, Mode
 from torchspill.memory.stateful.circumstances import Circumstances
-from torchspill.memory.stateful.kernels import Operand
+from torchspill.memory.stateful.kernels import Operand, Paged
 from torchspill.memory.stateful.op_facts import Call, facts_of
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
 
@@ -45,7 +45,7 @@ class DeferredOp:
         # Where the result goes, if the op cannot compute straight into it.
         self.result: Operand | None = None
         self._circumstances = Circumstances.now(operands[0].storage.device)
-        self._ranges = deque(kernels.slice_ranges(call, operands, math.prod(operands[0].layout.shape)))
+        self._ranges = deque(elementwise.slice_ranges(call, operands, math.prod(operands[0].layout.shape)))
 
     def storages(self) -> list[PagedStorage]:
         return [operand.storage for operand in (*self.operands, *([self.result] if self.result else []))]
@@ -58,10 +58,10 @@ class DeferredOp:
         with self._circumstances.restored():
             while self._ranges:
                 self.operands[0].storage.pager.note_progress()
-                values = kernels.run_slice(self.call, self.operands, *self._ranges[0])
+                values = elementwise.run_slice(self.call, self.operands, *self._ranges[0])
                 if self.result is not None:
-                    target = kernels.Paged(self.result.storage, self.result.layout)
-                    kernels.fill(target, *self._ranges[0], _only_tensor(values))
+                    target = Paged(self.result.storage, self.result.layout)
+                    elementwise.fill(target, *self._ranges[0], _only_tensor(values))
                 self._ranges.popleft()
         self.done = True
         self.operands, self.earlier, self.result = [], [], None
@@ -114,7 +114,7 @@ class Deferrals:
         held = [Operand(stand_ins[id(wrapper)], *rest) for wrapper, *rest in operands]  # type: ignore[arg-type]
         if call.facts.written:
             self._add(later, held)
-            return True, kernels.written_result(call)
+            return True, elementwise.written_result(call)
 
         layout = operands[0].layout._replace(dtype=_only_tensor(sample).dtype, offset=0)
         _, nbytes = layout.byte_range()
@@ -233,4 +233,4 @@ def _can_be_deferred(call: Call, operands: Sequence[Operand]) -> bool:
     # Fused Adagrad declares its step counts written, and only reads them.
     if any(id(t) not in paged and name in call.facts.written - {"state_steps"} for name, t in call.tensors()):
         return False
-    return kernels.lines_up(call, operands)
+    return elementwise.lines_up(call, operands)

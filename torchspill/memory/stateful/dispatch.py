@@ -10,13 +10,19 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch_private as private
 from torchspill.errors import TorchspillError
-from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful import elementwise, kernels
 from torchspill.memory.stateful.blocks import Kind, Mode
-from torchspill.memory.stateful.kernels import Operand, Paged, contiguous_strides, temporary_of
-from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.kernels import Operand, Paged
+from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.lists import run_list
 from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, Pager, storage_of
+from torchspill.memory.stateful.storage import (
+    SMALLEST_PAGED_BYTES,
+    PagedStorage,
+    Pager,
+    storage_of,
+    temporary_of,
+)
 
 _COPIES = ("_to_copy", "copy_")
 
@@ -300,8 +306,8 @@ class Dispatcher:
     def _run_now(self, call: Call, operands: list[Operand], page_results: bool) -> Any:
         for operand in operands:
             operand.storage.pager.deferrals.catch_up([operand.storage])
-        if kernels.should_slice(call, operands, page_results):
-            result = kernels.run_sliced(call, operands, page_results)
+        if elementwise.should_slice(call, operands, page_results):
+            result = elementwise.run_sliced(call, operands, page_results)
         else:
             result = kernels.run_whole(call, operands)
         if page_results:

@@ -1,5 +1,7 @@
 """How a tensor lies in its storage."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,3 +54,7 @@ class Layout(NamedTuple):
     def flat(self, start: int, stop: int) -> "Layout":
         """Elements ``start`` to ``stop`` of a dense tensor, in memory order."""
         return Layout(self.dtype, (stop - start,), (1,), self.offset + start)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchspill import _torch_private as private
 from torchspill.errors import TorchspillError
-from torchspill.memory.stateful import kernels
+from torchspill.memory.stateful import elementwise
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.op_facts import Call, tensors_in
 
@@ -38,7 +38,7 @@ def _one_by_one(call: Call, count: int, run: Callable[[Call], Any]) -> list[Tens
             results += run(call.with_arguments(pick)) or []
         except TorchspillError as error:
             if index and call.facts.written:
-                kernels.note_half_done(error, call, f"its first {index} tensors")
+                elementwise.note_half_done(error, call, f"its first {index} tensors")
             raise
     return results
 

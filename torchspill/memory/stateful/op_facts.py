@@ -54,6 +54,7 @@ _UNDECLARED_WRITES = _names("running_mean running_var")
 # Kernels that call other ops, which autocast would see, though it has no rule for the kernel itself.
 _AUTOCAST_INSIDE = _names("_transformer_encoder_layer_fwd _native_multi_head_attention _trilinear")
 _POINT_TO_POINT = _names("send recv_ recv_any_source_")
+_OWN_ROUTES = {"cat": Route.CONCATENATE, "copy_": Route.COPY, "record_stream": Route.RECORD_STREAM}
 _FSDP_ROUTES = {"fsdp::all_gather_copy_in": Route.GATHER_SHARDS, "fsdp::chunk_cat": Route.SCATTER_GRADIENTS}
 # Asking whether one of these is a tensor is slow, as Tensor has a metaclass.
 _SCALARS = frozenset({bool, int, float, type(None)})
@@ -168,9 +169,7 @@ def _route(op: private.Op, name: str, has_out: bool) -> Route:
         return Route.FACTORY
     if name.startswith(("_foreach_", "_amp_foreach_")) or name in _FUSED_OPTIMIZERS:
         return Route.LIST if len(private.schema(op).returns) <= 1 else Route.KERNEL
-    return {"cat": Route.CONCATENATE, "copy_": Route.COPY, "record_stream": Route.RECORD_STREAM}.get(
-        name, Route.KERNEL
-    )
+    return _OWN_ROUTES.get(name, Route.KERNEL)
 
 
 class Call:

@@ -214,6 +214,14 @@ def copy_of(layout: Layout, read: Callable[[int, int], UntypedStorage]) -> Tenso
     return layout._replace(offset=0).over(read(start, stop))
 
 
+def read_whole(storage: PagedStorage, layout: Layout) -> Tensor:
+    """An ordinary copy, as a step of the schedule."""
+    pager = storage.pager
+    with pager.exclusive():
+        pager.prepare()
+        return copy_of(layout, lambda start, stop: pager.read(storage, start, stop))
+
+
 def clone_storage(storage: PagedStorage) -> PagedStorage:
     as_bytes = Layout(torch.uint8, (storage.nbytes,), (1,), 0)
     with storage.pager.exclusive():

@@ -116,4 +116,4 @@ def _can_take(pager: Pager, gradient: Tensor) -> bool:
 
 def _is_in_a_bucket(gradient: Tensor) -> bool:
     """DDP holds such a view itself, and would average with other rounding if it did not find it again."""
-    return gradient._base is not None and private.other_holders(gradient) > 1
+    return private.base_of(gradient) is not None and private.other_holders(gradient) > 1

@@ -31,7 +31,8 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch_private as private
 from torchspill._libc import PAGE
-from torchspill.memory.stateful.blocks import Backing, Block, Frame, Label, Mode
+from torchspill.errors import TorchspillError
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Kind, Label, Mode
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.tiers.window import Window
 
@@ -101,6 +102,13 @@ class PagedStorage:
         first, last = ((self.backing.lead + at) // self.pager.block_bytes for at in (start, stop - 1))
         blocks = self.blocks[first : last + 1]
         return [(b, max(start, b.byte_range[0]), min(stop, b.byte_range[1])) for b in blocks]
+
+    def check_alive(self) -> None:
+        if not self.backing.alive:
+            raise TorchspillError(
+                f"The {self.label} was dropped by manager.close(discard=True). "
+                "Use manager.close() to keep the values."
+            )
 
     def is_pinned(self) -> bool:
         return any(block.pins or (block.frame is not None and block.frame.pins) for block in self.blocks)
@@ -175,6 +183,10 @@ class PagedStorage:
 
 def storage_of(wrapper: Tensor) -> PagedStorage:
     return private.own_storage(wrapper).paged  # type: ignore[attr-defined,no-any-return]
+
+
+def temporary_of(storage: PagedStorage) -> Label:
+    return Label(Kind.TEMPORARY, storage.label.name)
 
 
 def empty_storage(nbytes: int, aligned_like: int, device: torch.device = private.CPU) -> UntypedStorage:
@@ -279,6 +291,9 @@ class Pager(Protocol):
 
     def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         """A copy of some bytes. It needs no room in the budget, so it works on a full disk."""
+
+    def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
+        """Like ``copy_out``, but as a step of the schedule."""
 
     def forget(self, backing: Backing, blocks: list[Block]) -> None:
         """Queues a dead storage to be freed. Safe on any thread, at any moment."""

@@ -1,7 +1,6 @@
 """A quantized weight as the ops take it: codes, and a scale for each group of K in each channel."""
 
 import numbers
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from torchspill.errors import GroupSizeError, OperandError
 from torchspill.ops import native
 from torchspill.ops.operands import check_device, check_dtype
 
-_ELEMENTS_OF_A_TILE = 1 << 20
 _INTEGERS = (int, numbers.Integral, torch.SymInt)
 
 
@@ -27,12 +25,6 @@ def check_group_size(op: str, group_size: object) -> None:
 
 def group_count(columns: int, group_size: int) -> int:
     return 1 if group_size == -1 else (columns + group_size - 1) // group_size
-
-
-def tiles(channels: int, columns: int) -> Iterator[slice]:
-    """Runs of channels, each from an even one, so that a reference never holds the whole weight in floats."""
-    step = 2 * max(min(_ELEMENTS_OF_A_TILE // max(columns, 1), channels // 4) // 2, 1)
-    return (slice(start, min(start + step, channels)) for start in range(0, channels, step))
 
 
 class Codes(NamedTuple):
@@ -73,6 +65,10 @@ class Codes(NamedTuple):
     @property
     def columns(self) -> int:
         return self.codes.shape[1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.channels, self.columns
 
     def for_kernel(self) -> tuple[Tensor, Tensor, int, int, int, bool]:
         group = self.columns if self.group_size == -1 else self.group_size

@@ -9,8 +9,9 @@ from torchspill.ops import cublas, native
 from torchspill.ops.kernels import Kernels
 from torchspill.ops.operands import as_non_negative
 from torchspill.ops.quantized import weight_only
-from torchspill.ops.quantized.codes import Codes, QuantizedLinearBuilder, round_half_away, tiles
+from torchspill.ops.quantized.codes import Codes, QuantizedLinearBuilder, round_half_away
 from torchspill.ops.registry import Op
+from torchspill.ops.tiles import tiles
 
 _OP = "llm_int8_linear"
 _MOST_COLUMNS_FOR_INT32 = (2**31 - 1) // (127 * 128)
@@ -53,7 +54,7 @@ def _reference(x: Tensor, weight: Codes, bias: Tensor | None, threshold: float) 
     # Doubles hold the sums exactly, and every device can multiply them.
     rounded = torch.where(outliers, 0, round_half_away(rows * 127 / ranges, 127)).double()
     sums = rows.new_empty((len(rows), weight.channels))
-    for tile in tiles(weight.channels, weight.columns):
+    for tile in tiles(*weight.shape):
         sums[:, tile] = rounded @ weight.codes[tile].double().t()
     out = sums * (ranges / 127) * weight.scales.float()
     out = out + weight_only.reference(torch.where(outliers, rows, 0), weight, bias)

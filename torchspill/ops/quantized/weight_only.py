@@ -15,9 +15,9 @@ from torchspill.ops.quantized.codes import (
     QuantizedLinearBuilder,
     check_group_size,
     refuse_scale_gradient,
-    tiles,
 )
 from torchspill.ops.registry import Op, is_plain
+from torchspill.ops.tiles import multiply_by_tiles
 
 _OP = "weight_only_linear"
 
@@ -77,18 +77,8 @@ def _checked(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor, *opti
     return weight
 
 
-def without_autocast(x: Tensor) -> torch.autocast:
-    return torch.autocast(x.device.type, enabled=False)
-
-
 def reference(x: Tensor, weight: Codes, bias: Tensor | None) -> Tensor:
-    values = x.float()
-    # Not a list of parts: between them, the heap could not reuse the tiles' memory.
-    out = values.new_empty((*x.shape[:-1], weight.channels))
-    with without_autocast(x):
-        for tile in tiles(weight.channels, weight.columns):
-            out[..., tile] = values @ weight.dense(tile).t()
-    return (out if bias is None else out + bias.float()).to(x.dtype).contiguous()
+    return multiply_by_tiles(x, weight.shape, weight.dense, bias, transpose=True)
 
 
 def multiply(x: Tensor, weight: Codes, bias: Tensor | None) -> Tensor:
@@ -112,7 +102,7 @@ def _multiply_in_tiles(
     def decode(first: int, tile: Tensor) -> None:
         kernels._call("weight_tile", *quantized, first, len(tile), tile, tile.dtype)
 
-    return cublas.multiply_in_tiles(x, (weight.channels, weight.columns), decode, bias, transpose)
+    return cublas.multiply_in_tiles(x, weight.shape, decode, bias, transpose)
 
 
 def _linear(x: Tensor, codes: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
@@ -131,11 +121,7 @@ def _checked_for_gradient(grad: Tensor, *quantized: Any) -> Codes:
 
 def _input_gradient_reference(grad: Tensor, *quantized: Any) -> Tensor:
     weight = _checked_for_gradient(grad, *quantized)
-    out = grad.new_zeros((*grad.shape[:-1], weight.columns), dtype=torch.float32)
-    with without_autocast(grad):
-        for tile in tiles(weight.channels, weight.columns):
-            out += grad[..., tile].float() @ weight.dense(tile)
-    return out.to(grad.dtype)
+    return multiply_by_tiles(grad, weight.shape, weight.dense, None, transpose=False)
 
 
 def _input_gradient(grad: Tensor, *quantized: Any) -> Tensor:

@@ -16,9 +16,9 @@ from torchspill.ops.quantized.codes import (
     group_count,
     refuse_scale_gradient,
     round_half_away,
-    tiles,
 )
 from torchspill.ops.registry import Op
+from torchspill.ops.tiles import tiles
 
 _INT8, _INT4 = "weight_only_int8", "weight_only_int4"
 _LARGEST_CODE = {_INT8: 127, _INT4: 7, "llm.int8": 127}
@@ -130,7 +130,7 @@ def _dequantize(x: Tensor, scale: Tensor, algo: str, out_dtype: torch.dtype, gro
     kernels = native.kernels_for(QuantizedLinearBuilder, x)
     if kernels is None:
         out = x.new_empty((weight.columns, weight.channels), dtype=out_dtype)
-        for tile in tiles(weight.channels, weight.columns):
+        for tile in tiles(*weight.shape):
             out[:, tile] = weight.dense(tile).t()
     else:
         out = native.new_output((weight.columns, weight.channels), out_dtype, x.device)
