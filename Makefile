@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py ops/test_quantize.py \
 	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py)
+# With inline checks and full debug information, the unrolled kernels take minutes each to build.
+SANITIZERS := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
+	--param asan-instrumentation-with-call-threshold=0
 
 .PHONY: demo test check-cuda check-8bit sanitize lint benchmark
 
@@ -24,7 +27,7 @@ check-8bit: .venv/ready
 
 # Python is not built with the sanitizers, so they are loaded first, and its leaks are not looked for.
 sanitize: .venv/ready
-	THOROUGH=1 CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	THOROUGH=1 CXX="g++ $(SANITIZERS)" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(SANITIZED) -k "not (reference or compiled_ or dense_weight)" $(ARGS)
 

@@ -147,8 +147,10 @@ def take_step(paged, plain, batch, disk, chance, counts):
 def footprint(manager):
     gc.collect()
     process = psutil.Process()
+    memory = process.memory_info()
     return {
-        "RSS in KiB": process.memory_info().rss >> 10,
+        # The system may take back the libraries' pages, which would hide as much growth.
+        "anonymous RSS in KiB": (memory.rss - memory.shared) >> 10,
         "threads": process.num_threads(),
         "descriptors": process.num_fds(),
         "disk in KiB": manager.stats().peak_bytes["disk"] >> 10,
@@ -187,7 +189,12 @@ def soak(steps, seed):
 def has_not_grown(footprints):
     """The last half against the first. Holes in the spill file, and malloc's, may vary a little."""
     half, steady = len(footprints) // 2, True
-    for name, slack in {"RSS in KiB": 4096, "threads": 0, "descriptors": 0, "disk in KiB": 256}.items():
+    for name, slack in {
+        "anonymous RSS in KiB": 4096,
+        "threads": 0,
+        "descriptors": 0,
+        "disk in KiB": 256,
+    }.items():
         early, late = (max(each[name] for each in part) for part in (footprints[:half], footprints[half:]))
         steady &= late <= early + slack
         print(f"{name}: {early:,}, then {late:,}{'' if late <= early + slack else ', which has GROWN'}")
