@@ -70,8 +70,8 @@ def test_the_command(tmp_path, capsys, monkeypatch):
         (plan("--budget", "64KiB"), "below the least"),
         (plan("--budget", "1G"), "Cannot read the budget"),
         (plan("--tokens", "0"), "must be positive"),
-        (plan(model=tmp_path / "odd.json"), "Cannot read the config"),
+        (plan(model=tmp_path / "odd.json"), "Cannot read the config.*hidden_size.*wide"),
         (plan(model=tmp_path / "missing"), "no such file"),
         (plan(model=tmp_path / "resnet.json"), "Cannot build a language model"),
     ):
-        assert status == 1 and problem in said
+        assert status == 1 and re.search(problem, said)

@@ -60,7 +60,7 @@ def plan(
         computing = step.flops / (tflops * 1e12 if tflops else _flops_a_second())
         rows += [
             ("traffic", f"read {format_size(read)}, written {format_size(written)} a step"),
-            ("time", f"{moving:.3g} s of transfers beside {computing:.3g} s of compute, a step"),
+            ("time", f"{_figure(moving)} s of transfers beside {_figure(computing)} s of compute, a step"),
             ("verdict", _verdict(moving, computing, tokens)),
         ]
     if step.rough_because:
@@ -85,7 +85,12 @@ def _verdict(moving: float, computing: float, tokens: int) -> str:
     if slowed < 1.05:
         return "this disk will keep up"
     enough = ceil_div(int(2 * tokens * moving / computing), 64) * 64
-    return f"this disk will not keep up: a step takes {slowed:.2g} times its compute. Try {enough:,} tokens"
+    times = _figure(slowed)
+    return f"this disk will not keep up: a step takes {times} times its compute. Try {enough:,} tokens"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _flops_a_second() -> float:

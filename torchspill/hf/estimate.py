@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import re
 import time
 import weakref
 from collections.abc import Iterator
@@ -125,7 +126,9 @@ def _build(config: Any, dtype: torch.dtype, checkpointing: bool) -> Any:
 
 
 def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".") + "."
+    """With the next, if it leads into that."""
+    text = re.sub(r":\n\s*", ": ", str(error).strip()) or type(error).__name__
+    return text.splitlines()[0].rstrip(".") + "."
 
 
 def _least_budget(model: nn.Module) -> int:
