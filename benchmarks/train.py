@@ -1,7 +1,8 @@
 """Training, paged beside plain. It exits with 1 if a target is missed.
 
 reference  A Llama of 478M parameters in a budget of 512 MiB.
-in-memory  The same with a budget that holds everything.
+traffic    Plain steps, alone and while another process moves the reference run's bytes.
+in-memory  The reference run with a budget that holds everything.
 deepspeed  The reference run beside DeepSpeed ZeRO-3 on disk. Needs --deepspeed-python.
 large      A Llama of 1.78B parameters, 26.5 GiB of training state, in 1 GiB.
 sharded    The reference run on 2 ranks of one thread and 256 MiB, beside plain FSDP2.
@@ -11,7 +12,9 @@ sweep      Plots step time against budget and against tokens. Needs matplotlib.
 """
 
 import argparse
+import contextlib
 import itertools
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +22,7 @@ from pathlib import Path
 import torch
 from training import many_tensors
 from training.floor import Disk
+from training.traffic import Traffic
 from training.turns import LARGE, Side, take_turns
 
 
@@ -71,6 +75,19 @@ def reference(args, targets):
     results = take_turns([plain_twin(side), side], args.steps)
     print_table(results)
     check_reference(targets, disk, *results)
+
+
+def traffic(args, targets):
+    side = reference_side(args)
+    disturbance = Traffic(*take_turns([side], 1))
+
+    def at_odd_steps(plain):
+        is_odd = len(plain.steps) % 2
+        return disturbance.spread_over(plain.steps[-1]["seconds"]) if is_odd else contextlib.nullcontext()
+
+    (plain,) = take_turns([plain_twin(side)], 2 * args.steps, around_step=at_odd_steps)
+    alone, beside = (statistics.mean(step["seconds"] for step in plain.steps[first::2]) for first in (2, 3))
+    print(f"A plain step takes {alone:.1f} s alone, and {beside:.1f} s beside the traffic.")
 
 
 def in_memory(args, targets):
@@ -181,6 +198,7 @@ def sweep(args, targets):
 
 CASES = {
     "reference": reference,
+    "traffic": traffic,
     "in-memory": in_memory,
     "deepspeed": deepspeed,
     "large": large,

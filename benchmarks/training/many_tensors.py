@@ -57,8 +57,9 @@ def bookkeeping_seconds(counts, steps, spill_dir):
 
 
 def rss_by_step(tensors, steps, spill_dir):
-    """In MiB."""
+    """Anonymous, in MiB. The system may take back the libraries' pages, which would hide as much growth."""
     run = Run(tensors, True, spill_dir)
     for _ in range(steps):
         run.step()
-        yield psutil.Process().memory_info().rss / 2**20
+        memory = psutil.Process().memory_info()
+        yield (memory.rss - memory.shared) / 2**20

@@ -71,7 +71,7 @@ class Result:
         return self.at_the_end["rss_mib"]
 
 
-def take_turns(sides, steps, warm_up=2):
+def take_turns(sides, steps, warm_up=2, around_step=lambda result: contextlib.nullcontext()):
     results = [Result(side, warm_up) for side in sides]
     with contextlib.ExitStack() as stack:
         groups = []
@@ -82,9 +82,10 @@ def take_turns(sides, steps, warm_up=2):
             _answer(side, ranks)
         for number in range(warm_up + steps):
             for result, ranks in zip(results, groups, strict=True):
-                for process in ranks:
-                    process.stdin.write("\n")
-                step = _answer(result.side, ranks)
+                with around_step(result):
+                    for process in ranks:
+                        process.stdin.write("\n")
+                    step = _answer(result.side, ranks)
                 result.steps.append(step)
                 progress = f"step {number}: loss {step['loss']:.6f}, {step['seconds']:.1f} s"
                 print(f"{result.side.name}, {progress}", file=sys.stderr)
