@@ -1,24 +1,11 @@
 """How much memory the machine, or the container, has to give."""
 
-import os
 from pathlib import Path
-
-import torch.distributed as dist
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # (folder under the root, limit, usage, the entry of memory.stat for cache that can be dropped)
 _CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-# As torchrun, Open MPI, MPICH and Slurm set it.
-_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
-
-
-def ranks_on_this_host() -> int:
-    """Where no launcher says, all ranks are taken to be here: asking them would be a collective."""
-    for size in (os.environ.get(name, "") for name in _LOCAL_SIZES):
-        if size.isdecimal() and int(size):
-            return int(size)
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def available_host_bytes() -> int:

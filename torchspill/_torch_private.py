@@ -29,7 +29,6 @@ without_torch_function = _C.DisableTorchFunction
 any_autocast = _C._is_any_autocast_enabled
 without_dispatch = _C._DisableTorchDispatch
 own_storage: Callable[[Tensor], UntypedStorage] = _C.TensorBase.untyped_storage
-own_data_ptr: Callable[[Tensor], int] = _C.TensorBase.data_ptr
 get_data: Callable[[Tensor], Tensor] = _C.TensorBase.data.__get__
 set_data: Callable[[Tensor, Tensor], None] = _C.TensorBase.data.__set__
 set_conj: Callable[[Tensor, bool], None] = _C._set_conj

@@ -28,8 +28,11 @@ class Traffic:
         with ThreadPoolExecutor(2) as threads:
             moving = [threads.submit(self._move, *load, seconds) for load in self._loads.items()]
             yield
+            ended = time.perf_counter()
         for each in moving:
             each.result()
+        if (late := time.perf_counter() - ended) > seconds / 20:
+            print(f"The traffic outlasted the step by {late:.1f} s, so its cost is understated.")
 
     def _move(self, move, nbytes, seconds):
         start = time.perf_counter()

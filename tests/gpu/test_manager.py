@@ -260,3 +260,12 @@ def test_the_manuals_example(tmp_path):
     assert any(event.name.startswith("torchspill::start download") for event in profiler.events())
     names["manager"].save_timeline(tmp_path / "run.html")
     assert "GPU: up to" in (tmp_path / "run.html").read_text()
+
+
+def test_a_checkpoints_extra_comes_back_on_the_cpu(tmp_path):
+    model, extra = MLP(), {"average": torch.randn(32 * KIB)}
+    torchspill.manage(model, {"cuda": "192KiB", "cpu": "512KiB"}, device=DEVICE)
+    torchspill.save_checkpoint(tmp_path, model, extra=extra)
+    loaded = torchspill.load_checkpoint(tmp_path, model)
+    assert loaded["average"].is_cpu and is_paged(loaded["average"])
+    assert_same_bits(loaded, extra)

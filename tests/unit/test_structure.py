@@ -3,10 +3,21 @@
 import ast
 import graphlib
 import re
+from pathlib import Path
 
 from support import ROOT
 
-LAYERS = ["cli", "testing", "checkpoint", "hf", "nn", "memory", "quant", "ops"]
+
+def layers():
+    """The rows of the architecture page's table, each as the names of its modules or packages."""
+    table = (ROOT / "docs" / "architecture.md").read_text().partition("## Layout")[2].partition("\n## ")[0]
+    for row in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE):
+        first, *siblings = map(Path, re.findall(r"`(.*?)`", row))
+        paths = [first, *(first.parent / name for name in siblings)]
+        yield tuple(".".join(("torchspill", *path.with_suffix("").parts, "")) for path in paths)
+
+
+LAYERS = list(layers())
 
 
 def imports():
@@ -25,8 +36,14 @@ def imports():
 
 
 def layer_of(module):
-    part = module.split(".")[1]
-    return LAYERS.index(part) if part in LAYERS else -1 if part.startswith("__") else len(LAYERS)
+    """A package's ``__init__`` is at its top. What is in no package is below the table."""
+    if module.startswith("torchspill.__"):
+        return -1
+    if module.count(".") == 1:
+        return len(LAYERS)
+    module = module.replace("memory.__init__", "memory.manager")
+    (layer,) = (index for index, names in enumerate(LAYERS) if f"{module}.".startswith(names))
+    return layer
 
 
 def test_no_layer_imports_one_above_it_and_there_is_no_cycle():

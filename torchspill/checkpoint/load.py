@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 
 from torchspill import _torch_private as private
 from torchspill._progress import with_progress
+from torchspill._ranks import own_rank, rank_count
 from torchspill._sizes import KIB
 from torchspill.checkpoint import names, trees
 from torchspill.checkpoint.boxes import identity, placed
 from torchspill.checkpoint.manifest import damaged
-from torchspill.checkpoint.ranks import own_rank, rank_count, together
+from torchspill.checkpoint.ranks import together
 from torchspill.checkpoint.reading import Reader
 from torchspill.errors import FormatError, OperandError
 from torchspill.memory import hooks
@@ -103,7 +104,7 @@ class _Load:
     def _extra_tensor(self, key: str) -> Tensor:
         dtype, shape, *_ = self._reader.tensors[key]
         is_large = math.prod(shape) * dtype.itemsize >= _SMALLEST_PAGED_EXTRA
-        return self._to_fill(key, self._reader.blank(key, self._paged if is_large else None))
+        return self._to_fill(key, self._reader.blank(key, self._paged if is_large else None, private.CPU))
 
     def _to_fill(self, key: str, target: Tensor) -> Tensor:
         tensors = self._reader.tensors

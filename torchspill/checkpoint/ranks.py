@@ -5,17 +5,10 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from torchspill._ranks import rank_count
 from torchspill.errors import TorchspillError
 
 Result = TypeVar("Result")
-
-
-def rank_count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def own_rank() -> int:
-    return dist.get_rank() if rank_count() > 1 else 0
 
 
 def together(work: Callable[[], Result]) -> list[Result]:

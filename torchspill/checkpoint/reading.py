@@ -60,12 +60,12 @@ class Reader:
         except Exception as error:
             raise damaged(self.folder, f"{what}, in {blob.file}, is not plain data") from error
 
-    def blank(self, key: str, beside: Tensor | None = None) -> Tensor:
-        """A whole tensor to fill. It is paged if ``beside`` is."""
+    def blank(self, key: str, beside: Tensor | None = None, device: torch.device | None = None) -> Tensor:
+        """A whole tensor to fill. It is paged if ``beside`` is, and by default on its device."""
         dtype, shape, *_ = self.tensors[key]
         if beside is None or not shape:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return private.local_part(beside).new_empty(shape, dtype=dtype)
+        return private.local_part(beside).new_empty(shape, dtype=dtype, device=device)
 
     def check(self, key: str, target: Tensor) -> None:
         """Reads all that ``fill`` would."""

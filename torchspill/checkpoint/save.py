@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from torchspill import _torch_private as private
 from torchspill._progress import with_progress
+from torchspill._ranks import own_rank
 from torchspill._sizes import MIB
 from torchspill.checkpoint import names, trees, writing
 from torchspill.checkpoint.boxes import Box, held_parts, identity, placements_of
 from torchspill.checkpoint.manifest import Blob, Manifest, RankEntry, StoredTensor
-from torchspill.checkpoint.ranks import own_rank, together
+from torchspill.checkpoint.ranks import together
 from torchspill.errors import OperandError, OperandTypeError
 from torchspill.memory.stateful.paged import PagedTensor
 

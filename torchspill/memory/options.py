@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 
 from torchspill import _gpu, _libc
-from torchspill._host_memory import available_host_bytes, ranks_on_this_host
+from torchspill._host_memory import available_host_bytes
+from torchspill._ranks import ranks_on_this_host
 from torchspill.errors import OptionError
 from torchspill.memory.budget import Budget, parse_budget
 from torchspill.memory.policies import Room, policy_named

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from torchspill import _torch_private as private
 from torchspill._progress import with_progress
@@ -131,7 +132,7 @@ def plan(model: nn.Module, format: str, skip: Skip, group_size: int | None) -> l
 
     tasks: dict[int, Task] = {}
     for module in modules.values():
-        weight = _own_tensors(module).get("weight")
+        weight = None if _computes_its_weight(module) else _own_tensors(module).get("weight")
         if _is_a_layer(module) and _is_a_dense_matrix(weight) and id(weight) not in tasks:
             assert weight is not None
             transposed = _is_conv1d(module)
@@ -143,15 +144,17 @@ def plan(model: nn.Module, format: str, skip: Skip, group_size: int | None) -> l
                 tasks.pop(id(tensor), None)
             elif id(tensor) in tasks:
                 tasks[id(tensor)].holders.append((name, module, attribute))
-    _warn_of_computed_weights({name: module for name, module in modules.items() if name not in skipped})
+    computing = [name for name, each in modules.items() if name not in skipped and _computes_its_weight(each)]
+    _warn_of_computed_weights(computing, tasks.values())
     return list(tasks.values())
 
 
-def _warn_of_computed_weights(modules: dict[str, nn.Module]) -> None:
-    left = [
-        name for name, each in modules.items() if _is_a_layer(each) and "weight" not in _own_tensors(each)
-    ]
-    if left:
+def _warn_of_computed_weights(layers: list[str], tasks: Iterable[Task]) -> None:
+    """What a layer computes its weight from is quantized only if it is tied to another's weight."""
+    tied = {
+        holder.removesuffix(".parametrizations.weight") for task in tasks for holder, _, _ in task.holders
+    }
+    if left := [name for name in layers if name not in tied]:
         warnings.warn(
             f"Layers that compute their weight stay unquantized: {len(left)}, such as {left[0]!r}. Remove "
             "their pruning or parametrization first, or name them in skip=.",
@@ -185,6 +188,12 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def _is_a_layer(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module)
+
+
+def _computes_its_weight(module: nn.Module) -> bool:
+    """Pruning, and the older weight and spectral norms, keep the source under another name."""
+    is_hooked = not _own_tensors(module).keys().isdisjoint(("weight_orig", "weight_v"))
+    return _is_a_layer(module) and (is_hooked or parametrize.is_parametrized(module, "weight"))
 
 
 def _is_a_dense_matrix(weight: Tensor | None) -> bool:

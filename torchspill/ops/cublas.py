@@ -10,6 +10,7 @@ from torch.nn import functional
 from torchspill import _torch_private as private
 from torchspill._sizes import round_up
 from torchspill.ops import native
+from torchspill.ops.operands import as_rows
 
 #: With more rows than this, tensor cores win back the cost of dequantizing.
 MOST_FUSED_ROWS = 8
@@ -38,7 +39,7 @@ def multiply_in_tiles(
     The weight is rounded to the dtype of ``x``, and is never whole unless it is small.
     """
     channels, columns = shape
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    rows = as_rows(x)
     step = round_up(max(_ELEMENTS_OF_A_TILE // max(columns, 1), 1), 128)
     out = native.new_output((*x.shape[:-1], channels if transpose else columns), x.dtype, x.device)
     flat = out.view(len(rows), out.shape[-1])

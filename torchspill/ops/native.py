@@ -16,7 +16,7 @@ from torchspill.errors import BuildError
 from torchspill.ops.builder import OpBuilder
 from torchspill.ops.cuda_builder import CudaBuilder
 from torchspill.ops.kernels import CudaKernels, Kernels
-from torchspill.ops.toolchain import REFERENCE, chosen_kernels
+from torchspill.ops.toolchain import BEFORE_THE_LOG, REFERENCE, chosen_kernels
 
 _only_warning = threading.Lock()
 
@@ -71,6 +71,6 @@ def _warn_of_references(error: BuildError) -> None:
     if _only_warning.acquire(blocking=False):
         warnings.warn(
             "torchspill is using slower PyTorch references (`torchspill doctor` lists them). "
-            + str(error).partition(" It said:")[0],
+            + str(error).partition(BEFORE_THE_LOG)[0],
             stacklevel=3,
         )

@@ -1,5 +1,6 @@
-"""Checks of an op's arguments. Each error gives what was expected and what came."""
+"""An op's arguments, and their checks. Each error gives what was expected and what came."""
 
+import math
 import numbers
 
 import torch
@@ -41,6 +42,15 @@ def check_rows(op: str, name: str, operand: Tensor) -> None:
     check_dtype(op, name, operand.dtype)
     if operand.dim() == 0:
         raise OperandError(f"{op}: {name} must have at least one dimension, not shape [].")
+
+
+def as_rows(operand: Tensor) -> Tensor:
+    """From [..., width] to a matrix, even where there are no elements."""
+    return operand.reshape(math.prod(operand.shape[:-1]), operand.shape[-1])
+
+
+def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return as_rows(grad).sum(0, dtype=torch.float32).to(dtype)
 
 
 def check_vector(op: str, name: str, operand: Tensor, size: int, first: Tensor) -> None:

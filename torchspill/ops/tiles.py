@@ -18,13 +18,13 @@ def multiply_by_tiles(
     x: Tensor, shape: Sequence[int], decode: Callable[[slice], Tensor], bias: Tensor | None, transpose: bool
 ) -> Tensor:
     """``x`` times an [N, K] weight or its transpose. ``decode`` gives one of the ``tiles``, in float32."""
-    values = x.float()
+    values = x.float() if transpose else x  # A wide gradient is converted a tile at a time.
     # Not a list of parts: between them, the heap could not reuse the tiles' memory.
-    out = values.new_zeros((*x.shape[:-1], shape[not transpose]))
+    out = x.new_zeros((*x.shape[:-1], shape[not transpose]), dtype=torch.float32)
     with torch.autocast(x.device.type, enabled=False):
         for tile in tiles(*shape):
             if transpose:
                 out[..., tile] = values @ decode(tile).t()
             else:
-                out += values[..., tile] @ decode(tile)
+                out += values[..., tile].float() @ decode(tile)
     return (out if bias is None else out + bias.float()).to(x.dtype).contiguous()

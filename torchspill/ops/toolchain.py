@@ -19,6 +19,7 @@ INSTALL_A_COMPILER = (
     "Install g++ 10 or later (`apt install g++`, `dnf install gcc-c++` or `conda install gxx`), "
     "or set CXX to a C++20 compiler."
 )
+BEFORE_THE_LOG = " It said:"
 REFERENCE = "reference"
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -82,8 +83,8 @@ class Compiler:
             raise BuildError(f"Cannot run the compiler {self}: {error}. {self.remedy}") from error
         if done.returncode:
             raise BuildError(
-                f"The compiler {self} failed with status {done.returncode}. {self.remedy} "
-                f"It said:\n{done.stdout.strip()}"
+                f"The compiler {self} failed with status {done.returncode}. {self.remedy}"
+                f"{BEFORE_THE_LOG}\n{done.stdout.strip()}"
             )
 
 

@@ -44,6 +44,9 @@ class Format:
     def __post_init__(self) -> None:
         object.__setattr__(self, "nbytes", sum(self.fields.values()))
 
+    def bytes_of(self, values: int) -> int:
+        return values // self.block * self.nbytes
+
     @property
     def bits(self) -> int:
         return sum(plane.bits for plane in self.planes)
@@ -89,6 +92,10 @@ FORMATS = {each.name: each for each in (
     Format("Q8_K", 15, 256, {"d": 4, "low": 256, "sums": 32}, _BYTES, narrower="Q8_0"),
 )}
 # fmt: on
+
+#: By id, the GGML types that are torch's own.
+PLAIN_TYPES = {each.ggml_id: each.dtype for each in FORMATS.values() if each.dtype is not None}
+PLAIN_TYPES |= {24: torch.int8, 25: torch.int16, 26: torch.int32, 27: torch.int64, 28: torch.float64}
 
 
 def _spelling(name: str) -> str:

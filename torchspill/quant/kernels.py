@@ -10,7 +10,15 @@ from torchspill.errors import OperandError
 from torchspill.ops import cublas, native
 from torchspill.ops.ggml import GGMLBuilder
 from torchspill.ops.kernels import Argument, Kernels
-from torchspill.ops.operands import FLOATS, check_device, check_dtype, check_rows, check_tensors, check_vector
+from torchspill.ops.operands import (
+    FLOATS,
+    bias_gradient,
+    check_device,
+    check_dtype,
+    check_rows,
+    check_tensors,
+    check_vector,
+)
 from torchspill.ops.registry import Op, is_plain
 from torchspill.ops.tiles import multiply_by_tiles
 from torchspill.quant.blocks import decode
@@ -115,7 +123,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     for_x, _, for_bias, *_ = ctx.needs_input_grad
     grad_x = _matmul_op(grad, *ctx.saved_tensors, None, ctx.format, not ctx.transpose) if for_x else None
-    grad_bias = grad.float().sum_to_size(grad.shape[-1]).to(ctx.bias_dtype) if for_bias else None
+    grad_bias = bias_gradient(grad, ctx.bias_dtype) if for_bias else None
     return grad_x, None, grad_bias, None, None
 
 

@@ -91,7 +91,7 @@ def quantize_named(tensor: Tensor, format: Format, name: str) -> QTensor:
             f"dimension must be a multiple of the block size, {format.block}."
         )
     like = tensor.qdata if isinstance(tensor, PackedTensor) else tensor.detach()
-    qdata = like.new_empty((*leading, width // format.block * format.nbytes), dtype=torch.uint8)
+    qdata = like.new_empty((*leading, format.bytes_of(width)), dtype=torch.uint8)
     for index in () if tensor.is_meta else pieces(tensor.shape, _VALUES_AT_ONCE):
         values = finite_floats(tensor.detach()[index], name)
         blocks = encode(values.view(-1, format.block), format)

@@ -49,7 +49,7 @@ class ScaledTensor(PackedTensor):
         if kind not in tuple(ALGORITHMS) or (kind == "llm.int8" and group_size != -1):
             raise OptionError(f"ScaledTensor: no kind {kind!r} has group_size={group_size!r}.")
         codes = Codes.checked("ScaledTensor", qdata, scale, kind == "int4", group_size)
-        self = cls._wrapper((codes.channels, codes.columns), dtype, qdata, transposed)
+        self = cls._wrapper(codes.shape, dtype, qdata, transposed)
         self.scale, self.kind, self.group_size = scale, kind, group_size
         return self
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -189,14 +190,24 @@ def test_skip(skip, left):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("linear", [torch.nn.Linear, functools.partial(torchspill.nn.Linear, trainable=True)])
 @pytest.mark.parametrize(
     "compute", [lambda layer: prune.identity(layer, "weight"), parametrizations.weight_norm]
 )
-def test_a_layer_that_computes_its_weight_is_left_with_a_warning(compute):
-    model = torch.nn.Sequential(torch.nn.Linear(32, 32), compute(torch.nn.Linear(32, 32)))
+def test_a_layer_that_computes_its_weight_is_left_with_a_warning(linear, compute):
+    model = torch.nn.Sequential(linear(32, 32), compute(linear(32, 32)))
     with pytest.warns(UserWarning, match="compute their weight.*'1'"):
         assert set(quantize_model(model, "q4_0").formats) == {"0"}
     assert not quantize_model(model, "q4_0", skip="1").formats
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pruned_layer_follows_the_weight_that_it_is_tied_to():
+    model = torch.nn.Sequential(torch.nn.Embedding(32, 32), torch.nn.Linear(32, 32))
+    model[1].weight = model[0].weight
+    prune.identity(model[1], "weight")
+    quantize_model(model, "q4_0")
+    assert model[1].weight_orig is model[0].weight and isinstance(model[0].weight, QTensor)
 
 
 def test_a_bad_weight_is_named_and_nothing_changes():

@@ -1,13 +1,11 @@
 """llm_int8_linear: integer products, except in the input's outlier columns."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from torchspill.ops import cublas, native
 from torchspill.ops.kernels import Kernels
-from torchspill.ops.operands import as_non_negative
+from torchspill.ops.operands import as_non_negative, as_rows
 from torchspill.ops.quantized import weight_only
 from torchspill.ops.quantized.codes import Codes, QuantizedLinearBuilder, round_half_away
 from torchspill.ops.registry import Op
@@ -40,14 +38,10 @@ def _checked(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor) -> Co
     return weight
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).contiguous()
-
-
 def _reference(x: Tensor, weight: Codes, bias: Tensor | None, threshold: float) -> Tensor:
     if not x.numel():
         return weight_only.reference(x, weight, bias)
-    rows = _as_rows(x).float()
+    rows = as_rows(x).contiguous().float()
     above = rows.abs() > threshold
     outliers = above.any(0)
     ranges = torch.where(above, 0, rows.abs()).amax(1, keepdim=True)
@@ -102,7 +96,7 @@ def _linear(x: Tensor, codes: Tensor, bias: Tensor | None, scale: Tensor, thresh
         or not (x.is_cpu or x.numel() * weight.channels)
     ):
         return _reference(x, weight, bias, threshold)
-    rows, outliers = _as_rows(x), native.new_output((weight.columns,), torch.bool, x.device)
+    rows, outliers = as_rows(x).contiguous(), native.new_output((weight.columns,), torch.bool, x.device)
     kernels._call("find_outliers", rows, x.dtype, *rows.shape, threshold, outliers)
     addend = _multiply_outliers(rows, outliers, weight, bias)
     if not x.is_cpu:

@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchspill.errors import OperandError, OptionError
 from torchspill.ops import cublas, native
 from torchspill.ops.kernels import Kernels
-from torchspill.ops.operands import check_device, check_rows, check_tensors, check_vector
+from torchspill.ops.operands import bias_gradient, check_device, check_rows, check_tensors, check_vector
 from torchspill.ops.quantized.codes import (
     Codes,
     QuantizedLinearBuilder,
@@ -158,10 +157,7 @@ def linear_gradients(op: str, ctx: Any, grad: Tensor, *options: Any) -> tuple[Te
     if for_scale:
         refuse_scale_gradient(op)
     grad_x = _input_gradient_op(grad, *ctx.saved_tensors, *options) if for_x else None
-    grad_bias = None
-    if for_bias:
-        rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
-        grad_bias = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    grad_bias = bias_gradient(grad, ctx.bias_dtype) if for_bias else None
     return grad_x, None, grad_bias, None, *(None for _ in ctx.options)
 
 

@@ -16,12 +16,8 @@ from torchspill import _libc
 from torchspill import _torch_private as private
 from torchspill._optional import require
 from torchspill.errors import FormatError
-from torchspill.quant.formats import stored_format
+from torchspill.quant.formats import PLAIN_TYPES, stored_format
 from torchspill.quant.qtensor import QTensor
-
-#: The GGML types that are torch's own.
-PLAIN_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16, 28: torch.float64}
-PLAIN_TYPES |= {24: torch.int8, 25: torch.int16, 26: torch.int32, 27: torch.int64}
 
 
 def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -66,7 +62,7 @@ def _map_tensor(descriptor: int, shape: tuple[int, ...], type_id: int, start: in
     if format is not None:
         if not shape or shape[-1] % format.block:
             raise ValueError(f"the shape {list(shape)} is not whole blocks of {format.name}")
-        shape = (*shape[:-1], shape[-1] // format.block * format.nbytes)
+        shape = (*shape[:-1], format.bytes_of(shape[-1]))
     nbytes, file_bytes = math.prod(shape) * dtype.itemsize, os.fstat(descriptor).st_size
     if max(shape, default=0) >= 1 << 62 or (nbytes and start + nbytes > file_bytes):
         raise ValueError(f"it needs {nbytes:,} bytes at {start:,}, but the file has only {file_bytes:,}")

@@ -13,10 +13,9 @@ from torchspill._atomic import replacing
 from torchspill._optional import require
 from torchspill._progress import with_progress
 from torchspill.errors import OperandError, OperandTypeError
-from torchspill.quant.files.gguf_load import PLAIN_TYPES
 from torchspill.quant.files.gguf_values import kind_of
 from torchspill.quant.files.saveable import check_saveable
-from torchspill.quant.formats import stored_format
+from torchspill.quant.formats import PLAIN_TYPES, stored_format
 from torchspill.quant.packed import PackedTensor
 from torchspill.quant.pieces import ordinary_copy, pieces
 from torchspill.quant.qtensor import QTensor
