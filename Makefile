@@ -41,6 +41,6 @@ benchmark: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) torch==2.13.0
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --editable ".[dev]"
 	touch $@

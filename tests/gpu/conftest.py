@@ -4,6 +4,7 @@ import gc
 import os
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins takes another test's core.
 
 import pytest
 import torch

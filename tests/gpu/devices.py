@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -49,6 +50,15 @@ def forget_faults():
     return faults
 
 
+def _filling_reduce_scatter():
+    """What FSDP2 calls in torch 2.11, whose fake group would leave the output unwritten."""
+
+    def copy(output, input, **_):
+        output.copy_(input[: len(output)])
+
+    return mock.patch.object(dist, "reduce_scatter_tensor", copy)
+
+
 @contextlib.contextmanager
 def process_group():
     """One rank on NCCL. On the simulated device, the first of two, whose collectives only copy."""
@@ -57,7 +67,8 @@ def process_group():
     backend, ranks = ("cpu:fake,sim:fake", 2) if IS_SIMULATED else ("cpu:gloo,cuda:nccl", 1)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks)
     try:
-        yield init_device_mesh(DEVICE.type, (ranks,))
+        with _filling_reduce_scatter() if IS_SIMULATED else contextlib.nullcontext():
+            yield init_device_mesh(DEVICE.type, (ranks,))
     finally:
         dist.destroy_process_group()
 
