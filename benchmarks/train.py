@@ -3,7 +3,7 @@
 reference  A Llama of 478M parameters in a budget of 512 MiB.
 traffic    Plain steps, alone and while another process moves the reference run's bytes.
 in-memory  The reference run with a budget that holds everything.
-deepspeed  The reference run beside DeepSpeed ZeRO-3 on disk. Needs --deepspeed-python: see training/zero_infinity.py.
+deepspeed  The reference run beside DeepSpeed ZeRO-3 on disk. Needs --deepspeed-python.
 large      A Llama of 1.78B parameters, 26.5 GiB of training state, in 1 GiB.
 sharded    The reference run on 2 ranks of one thread and 256 MiB, beside plain FSDP2.
 checkpoint The reference run, saved and resumed.
