@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -404,6 +405,54 @@ def after_each_op(callback: Callable[[Any], None]) -> contextlib.AbstractContext
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 # Unlike record_function, it is no op, so no mode sees it.
 profiler_range: Callable[[str], contextlib.AbstractContextManager[Any]] = _C._profiler._RecordFunctionFast
+
+
+# --- TorchScript ---
+
+
+def before_a_script_saves(check: Callable[[str | None, Tensor], None]) -> None:
+    """Calls ``check(name, tensor)`` for the tensors of each script that is saved. A constant has no name.
+
+    The savers have no hook, and ignore ``forbid_data_pointer``, so they are wrapped.
+    """
+
+    def checked(save: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(save)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            for script in (arg for arg in args if isinstance(arg, _C.ScriptModule | _C.ScriptFunction)):
+                for name, value in _held_by(script):
+                    for leaf in _pytree.tree_leaves(value):
+                        if isinstance(leaf, Tensor):
+                            check(name, leaf)
+            return save(*args, **kwargs)
+
+        return call
+
+    for owner, names in (
+        (_C.ScriptModule, ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile")),
+        (_C.ScriptFunction, ("save", "save_to_buffer")),
+        (_C, ("_save_jit_module", "_save_jit_module_to_bytes")),
+    ):
+        for name in filter(functools.partial(hasattr, owner), names):
+            setattr(owner, name, checked(getattr(owner, name)))
+
+
+def _held_by(script: Any, prefix: str = "") -> Iterator[tuple[str | None, Any]]:
+    functions = [script]
+    if isinstance(script, _C.ScriptModule):
+        functions = [script._get_method(name) for name in script._method_names()]
+        for name, child in _C.ModuleDict(script).items():
+            yield from _held_by(child, f"{prefix}{name}.")
+        attributes = [*_C.ParameterDict(script).items(), *_C.BufferDict(script).items()]
+        # A loaded script may hold objects that Python has no class for.
+        with contextlib.suppress(RuntimeError):
+            attributes = _C._jit_debug_module_iterators(script)["named_attributes"]
+        yield from ((prefix + name, value) for name, value in attributes)
+    for function in functions:
+        graph = function.inlined_graph  # Its nodes do not keep it alive.
+        for node in graph.findAllNodes("prim::Constant"):
+            if "Tensor" in node.output().type().annotation_str:
+                yield None, node.output().toIValue()
 
 
 # --- Autograd ---

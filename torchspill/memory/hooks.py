@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from torchspill import _torch_private as private
+from torchspill import _torchscript
 from torchspill.memory.stateful.paged import PagedTensor, share_on_assignment
 from torchspill.memory.stateful.parameter import PagedParameter
 
@@ -50,9 +51,12 @@ def add(listener: Listener) -> None:
     with _lock:
         _listeners.add(listener)
         if not _assignment_hook:
-            # These two stay, since paged tensors can outlive their manager. Only wrappers reach them.
+            # These stay, since paged tensors can outlive their manager. Only wrappers are affected.
             _assignment_hook.append(private.on_data_assignment(share_on_assignment))
             private.accept_in_foreach(PagedTensor, PagedParameter)
+            _torchscript.refuse_to_save(
+                PagedTensor, "paged. Call manager.close() before you script or trace, or use torch.export."
+            )
         if not _handles:
             _handles.extend(
                 [

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchspill import _torch_private as private
+from torchspill import _torchscript
 from torchspill.errors import OperandError, TorchspillError
 from torchspill.quant.pieces import Index, pieces
 from torchspill.quant.read_only import frozen_error, run_on_stand_ins
@@ -40,6 +41,10 @@ class PackedTensor(Tensor):
         size, strides = (shape[::-1], (1, shape[1])) if transposed else (shape, None)
         self: Self = private.make_wrapper(cls, size, strides=strides, dtype=dtype, device=qdata.device)
         private.forbid_data_pointer(self)
+        _torchscript.refuse_to_save(
+            PackedTensor,
+            "quantized. Load the state dict into an unquantized model, and script or trace that.",
+        )
         self.qdata, self._transposed = qdata, bool(transposed)
         return self
 
