@@ -1,6 +1,7 @@
 """Every private torch API that torchspill uses, under names that say what they are for."""
 
 import contextlib
+import enum
 import functools
 import inspect
 import itertools
@@ -409,6 +410,9 @@ profiler_range: Callable[[str], contextlib.AbstractContextManager[Any]] = _C._pr
 
 # --- TorchScript ---
 
+# A loaded script may hold objects of its own classes, which cannot be handed to Python.
+_unless_python_lacks_a_class = contextlib.suppress(RuntimeError)
+
 
 def before_a_script_saves(check: Callable[[str | None, Tensor], None]) -> None:
     """Calls ``check(name, tensor)`` for the tensors of each script that is saved. A constant has no name.
@@ -421,9 +425,8 @@ def before_a_script_saves(check: Callable[[str | None, Tensor], None]) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             for script in (arg for arg in args if isinstance(arg, _C.ScriptModule | _C.ScriptFunction)):
                 for name, value in _held_by(script):
-                    for leaf in _pytree.tree_leaves(value):
-                        if isinstance(leaf, Tensor):
-                            check(name, leaf)
+                    for tensor in _tensors_within(value):
+                        check(name, tensor)
             return save(*args, **kwargs)
 
         return call
@@ -431,6 +434,7 @@ def before_a_script_saves(check: Callable[[str | None, Tensor], None]) -> None:
     for owner, names in (
         (_C.ScriptModule, ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile")),
         (_C.ScriptFunction, ("save", "save_to_buffer")),
+        (_C.ScriptModuleSerializer, ("serialize",)),
         (_C, ("_save_jit_module", "_save_jit_module_to_bytes")),
     ):
         for name in filter(functools.partial(hasattr, owner), names):
@@ -444,15 +448,30 @@ def _held_by(script: Any, prefix: str = "") -> Iterator[tuple[str | None, Any]]:
         for name, child in _C.ModuleDict(script).items():
             yield from _held_by(child, f"{prefix}{name}.")
         attributes = [*_C.ParameterDict(script).items(), *_C.BufferDict(script).items()]
-        # A loaded script may hold objects that Python has no class for.
-        with contextlib.suppress(RuntimeError):
+        with _unless_python_lacks_a_class:
             attributes = _C._jit_debug_module_iterators(script)["named_attributes"]
         yield from ((prefix + name, value) for name, value in attributes)
     for function in functions:
-        graph = function.inlined_graph  # Its nodes do not keep it alive.
-        for node in graph.findAllNodes("prim::Constant"):
-            if "Tensor" in node.output().type().annotation_str:
-                yield None, node.output().toIValue()
+        with _unless_python_lacks_a_class:
+            yield from ((None, argument.default_value) for argument in function.schema.arguments)
+        yield from ((None, constant) for constant in _constants_of(function.inlined_graph))
+
+
+def _constants_of(graph_or_block: Any) -> Iterator[Any]:
+    for node in graph_or_block.nodes():
+        if node.kind() == "prim::Constant":
+            with _unless_python_lacks_a_class:
+                yield node.output().toIValue()
+        for inner in (*node.blocks(), *([node.g("Subgraph")] if node.hasAttribute("Subgraph") else [])):
+            yield from _constants_of(inner)
+
+
+def _tensors_within(value: Any) -> Iterator[Tensor]:
+    for leaf in _pytree.tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif not isinstance(leaf, enum.Enum) and hasattr(leaf, "__dict__"):
+            yield from _tensors_within(vars(leaf))
 
 
 # --- Autograd ---

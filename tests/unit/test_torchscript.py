@@ -3,10 +3,12 @@
 import io
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.package import PackageExporter
 
 import torchspill
 from torchspill import TorchspillError
@@ -32,18 +34,50 @@ class InAList(nn.Module):
         return x @ self.weights[1]
 
 
+class Box:
+    def __init__(self, weight: torch.Tensor):
+        self.weight = weight
+
+
+class InAnObject(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.box = Box(model[0].weight)
+
+    def forward(self, x):
+        return x @ self.box.weight
+
+
+def as_a_default(model):
+    class Model(nn.Module):
+        def forward(self, x, weight: torch.Tensor = model[0].weight):
+            return x @ weight
+
+    return torch.jit.script(Model())
+
+
+def to_package(script, path):
+    gate = mock.patch("torch.package.package_exporter._gate_torchscript_serialization", False)
+    with gate, PackageExporter(io.BytesIO()) as exporter:
+        exporter.save_pickle("model", "model.pkl", script)
+
+
 SCRIPTS = {
     "script": torch.jit.script,
     "trace": lambda model: torch.jit.trace(model, X),
     "function": lambda model: torch.jit.trace(lambda x: model(x), X),
     "frozen": lambda model: torch.jit.freeze(torch.jit.script(model)),
     "list": lambda model: torch.jit.script(InAList(model)),
+    "object": lambda model: torch.jit.script(InAnObject(model)),
+    "default": as_a_default,
+    "fork": lambda model: torch.jit.trace(lambda x: torch.jit.wait(torch.jit.fork(model, x)), X),
 }
 SAVERS = {
     "file": torch.jit.save,
     "buffer": lambda script, path: torch.jit.save(script, io.BytesIO()),
     "mobile": lambda script, path: script._save_for_lite_interpreter(str(path)),
     "flatbuffer": torch.jit.save_jit_module_to_flatbuffer,
+    "package": to_package,
 }
 
 
@@ -85,7 +119,10 @@ def test_a_quantized_script_is_not_saved(format):
 
 
 WITH_AN_OBJECT = """
-import sys, torch
+import enum, sys, torch
+
+class TensorKind(enum.Enum):
+    WIDE = 3
 
 class Scale:
     def __init__(self):
@@ -97,7 +134,10 @@ class Model(torch.nn.Linear):
         self.scale = Scale()
 
     def forward(self, x):
-        return x @ self.weight.T * self.scale.by
+        return x @ self.weight.T * self.scale.by * self.times(TensorKind.WIDE)
+
+    def times(self, kind: TensorKind):
+        return kind.value
 
 torch.jit.save(torch.jit.script(Model()), sys.argv[1])
 """
