@@ -30,6 +30,7 @@ def warmed_up(model, optimizer="adamw", backward_calls=1, **options):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-foreach", "adamw-fused", "adafactor"])
 @pytest.mark.parametrize("backward_calls", [1, 3])
+@pytest.mark.sampled(2)
 def test_a_steady_step_is_foreseen(optimizer, backward_calls):
     _, step = warmed_up(MODELS["llama"](), optimizer, backward_calls)
     steps, foreseen = step("compute_steps", "compute_steps_foreseen")

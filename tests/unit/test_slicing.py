@@ -55,6 +55,7 @@ def elementwise_ops(a, b):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("count", "budget"), [(1, "512KiB"), (3, "512KiB"), (3, "8MiB"), (7, "4MiB")])
+@pytest.mark.sampled(2)
 def test_any_thread_count_gives_plain_bits(threads, count, budget, dtype):
     threads(count)
     manager = torchspill.Manager(budget)

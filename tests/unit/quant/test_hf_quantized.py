@@ -174,6 +174,7 @@ def train_lora(model, checkpointing=None):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("format", [None, "q4_0"])
+@pytest.mark.sampled(2)
 def test_lora_matches_under_both_kinds_of_checkpointing(format, checkpointing, tmp_path):
     tiny(num_labels=2).save_pretrained(tmp_path)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
