@@ -22,8 +22,6 @@ from support import KIB, THOROUGH, assert_paged_within_budget, assert_same_bits,
 from support.sharded import WORDS, Tied, seed_by_rank, shard, train, whole
 
 FUSED = functools.partial(torch.optim.AdamW, lr=1e-2, fused=True)
-# The other cases have "before" and "after".
-ORDERS = ("before", "after", "init") if THOROUGH else ("init",)
 
 
 def new_manager():
@@ -91,7 +89,7 @@ class TestFullyShard(DistributedTest):
     world_size = (2, 3) if THOROUGH else 2
 
     def test_it_matches(self):
-        for order in ORDERS:
+        for order in ("before", "after", "init"):
             model, optimizer, _ = assert_matches(shard, order, program=with_evaluation_and_an_average)
             weight = model.blocks[0].up.weight
             assert is_paged(weight.to_local()) and is_paged(optimizer.state[weight]["exp_avg"].to_local())
@@ -175,7 +173,7 @@ class TestDistributedDataParallel(DistributedTest):
     world_size = (2, 3) if THOROUGH else 2
 
     def test_it_matches(self):
-        for order in ORDERS:
+        for order in ("before", "after", "init"):
             assert_matches(DistributedDataParallel, order, backward_calls=2, sync=False)
         assert_matches(DistributedDataParallel, "before", torch.optim.AdamW, autocast=True)
         for option in ("gradient_as_bucket_view", "find_unused_parameters", "static_graph"):

@@ -85,7 +85,6 @@ def assert_refused(folder, match, make=None, optimizer="adamw-fused"):
         (lambda: MLP().bfloat16(), "nadam"),
     ],
 )
-@pytest.mark.sampled(2)
 def test_three_steps_and_three_are_six(make, optimizer, tmp_path, monkeypatch):
     monkeypatch.setitem(OPTIMIZERS, "nadam", lambda parameters: [torch.optim.NAdam(parameters)])
 
