@@ -7,7 +7,7 @@ import os
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
-PROT_NONE = 0
+READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000
 MADV_WIPEONFORK = 18
@@ -64,3 +64,9 @@ def resident_bytes() -> tuple[int, int]:
     finally:
         os.close(fd)
     return (int(resident) - int(file_backed)) * PAGE, int(file_backed) * PAGE
+
+
+def shared_memory_bytes() -> int:
+    """The part of the file-backed RSS that has no file on a disk."""
+    with open("/proc/self/status", "rb") as status:
+        return next((int(line.split()[1]) * 1024 for line in status if line.startswith(b"RssShmem")), 0)

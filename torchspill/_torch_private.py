@@ -7,13 +7,16 @@ import inspect
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+
+from torchspill._imports import when_imported
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -69,8 +72,12 @@ def storage_id(storage: UntypedStorage) -> int:
     return storage._cdata  # type: ignore[no-any-return]
 
 
-def storage_has_tensors(storage: UntypedStorage) -> bool:
-    return _C._storage_Use_Count(storage._cdata) > 1  # type: ignore[no-any-return]
+def storage_is_held(holder: object, name: str) -> bool:
+    """Whether the storage in this attribute has a tensor, or is referred to from anywhere else."""
+    # The two references are the attribute and the argument. A variable here would be a third.
+    return (
+        sys.getrefcount(getattr(holder, name)) > 2 or _C._storage_Use_Count(getattr(holder, name)._cdata) > 1
+    )
 
 
 def borrows_its_memory(storage: UntypedStorage) -> bool:
@@ -141,6 +148,45 @@ def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
     return library
 
 
+def intercept_for_wrappers(ops: Iterable[Op], handler: Callable[..., Any]) -> object:
+    """While the result lives, these ops call ``handler(op, go_on, args, kwargs)`` before autograd sees them.
+
+    That is only if an operand is of some wrapper subclass, or a mode is active: others lack the key.
+    """
+    library = torch.library.Library("aten", "IMPL")
+
+    def intercept(op: Op) -> None:
+        usual = torch.library.get_kernel(op, "PythonTLSSnapshot")
+
+        @never_compiled
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            return handler(op, functools.partial(usual.call_boxed, keys), args, kwargs)
+
+        library.impl(op, kernel, "PythonTLSSnapshot", with_keyset=True)
+
+    for op in ops:
+        intercept(op)
+    return library
+
+
+def before_to_dlpack(convert: Callable[[Any], Any]) -> None:
+    """It reads the address in C++, with no hook. So it is replaced, in each module that has imported it."""
+    original = _C._to_dlpack
+
+    @functools.wraps(original)
+    def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(convert(data), *args, **kwargs)
+
+    for module in list(sys.modules.values()):
+        # Not vars(), which would wake a lazy module.
+        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        if names.get("to_dlpack") is original:
+            names["to_dlpack"] = to_dlpack
+
+
+map_only: Any = _pytree.tree_map_only
+
+
 def accept_in_foreach(*classes: type) -> None:
     """torch picks its foreach kernels by exact type. Other kernels could give other bits."""
     from torch.optim.optimizer import _foreach_supported_types as in_optimizers
@@ -198,6 +244,23 @@ def _versions_of(target: Tensor, source: Tensor) -> tuple[tuple[Tensor, ...], tu
     if target.is_inference() or source.is_inference():
         return (), ()
     return (target,), (source._version,)
+
+
+def hooks_of(node: Any, *, before: bool) -> dict[int, Callable[..., Any]]:
+    """The very dict that holds a graph node's Python hooks, now and later."""
+    handle = (node.register_prehook if before else node.register_hook)(print)
+    hooks = handle.hooks_dict_ref()
+    handle.remove()
+    return hooks  # type: ignore[no-any-return]
+
+
+def retarget_multi_grad_hooks(tensor: Tensor, old: Any, new: Any) -> None:
+    """``register_multi_grad_hook`` keeps a list of nodes, and waits only for those that will run."""
+    for hook in (tensor._backward_hooks or {}).values():
+        if inspect.isfunction(hook) and hook.__module__ == "torch.autograd.graph":
+            cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+            nodes = cells["grad_fns"].cell_contents if "grad_fns" in cells else []
+            nodes[:] = [new if node is old else node for node in nodes]
 
 
 def post_accumulate_hooks(tensor: Tensor) -> list[Callable[..., None]]:
@@ -308,7 +371,14 @@ def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     on_gpu = any(isinstance(argument, Tensor) and argument.is_cuda for argument in args)
     was_cast = _has_kernel(op, "AutocastCUDA" if on_gpu else "AutocastCPU")
     autocast = contextlib.nullcontext() if was_cast else with_callers_autocast()
-    with as_in_a_kernel(), autocast, _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+    # An op that is itself a view has been through that key, which will mark its results.
+    is_marked = _has_kernel(op, "ADInplaceOrView")
+    with (
+        as_in_a_kernel(),
+        autocast,
+        _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, is_marked),
+        _C._SetExcludeDispatchKeyGuard(_Key.PythonTLSSnapshot, False),  # See intercept_for_wrappers.
+    ):
         return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -365,6 +435,45 @@ def is_one_functional_graph(call: Callable[..., Any]) -> bool:
             return is_functional and getattr(context, "fullgraph", False)
         call = getattr(call, "__wrapped__", None)  # type: ignore[assignment]
     return False
+
+
+_WHOLE_GRAPH_OPS = ("flex_attention", "cond", "while_loop", "scan", "associative_scan", "map")
+
+
+def trace_as_attribute_in_subgraphs(cls: type, attribute: str, on_write: Callable[[Any], None]) -> None:
+    """In the functions that ``flex_attention``, ``cond`` and the like take, the compiler cannot break its
+    graph at a tensor that it cannot trace. There it is given ``tensor.<attribute>`` instead, at each call.
+    """
+
+    def install() -> None:
+        from torch._dynamo.source import AttrSource
+        from torch._dynamo.variables.builder import VariableBuilder
+
+        wrap = VariableBuilder._wrap
+
+        def wrap_or_replace(builder: Any, value: Any) -> Any:
+            if not (issubclass(type(value), cls) and _is_tracing_a_whole_graph_op(builder.tx.output)):
+                return wrap(builder, value)
+            source = AttrSource(builder.source, attribute)
+            variable: Any = VariableBuilder(builder.tx, source)(getattr(value, attribute))
+            fake = variable.as_proxy().node.meta["example_value"]
+            before = 0 if fake.is_inference() else fake._version
+            builder.tx.output.add_graph_finalizer(
+                lambda _: None if fake.is_inference() or fake._version == before else on_write(value)
+            )
+            return variable
+
+        VariableBuilder._wrap = wrap_or_replace  # type: ignore[method-assign,assignment]
+
+    when_imported("torch._dynamo", install)
+
+
+def _is_tracing_a_whole_graph_op(output: Any) -> bool:
+    """Called by themselves, these ops compile a function of their own."""
+    names = [name for name, _ in output.current_tracer.source_fn_stack]
+    module = output.root_tx.f_globals.get("__name__", "")
+    names += [module.rpartition(".")[2]] if module.startswith("torch.") else []
+    return any(name.removesuffix("_impl") in _WHOLE_GRAPH_OPS for name in names)
 
 
 def compiler_is_off() -> bool:
@@ -486,6 +595,26 @@ def is_being_compiled() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
+def is_making_a_graph() -> bool:
+    """Under ``make_fx``, which follows each tensor by its identity."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def is_faking() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def accept_in_make_fx(*classes: type) -> None:
+    """It leaves other subclasses to trace themselves, and would record the real memory of one moment."""
+
+    def install() -> None:
+        from torch.fx.experimental import proxy_tensor
+
+        proxy_tensor.HANDLED_TYPES += classes  # type: ignore[assignment]
+
+    when_imported("torch.fx.experimental.proxy_tensor", install)
+
+
 def is_transforming() -> bool:
     """Under ``torch.func`` or forward-mode AD, where a custom op would fail, or drop its tangents."""
     return _C._are_functorch_transforms_active() or in_forward_mode()
@@ -507,6 +636,18 @@ def current_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]
 def current_pack_hook() -> object:
     hooks = current_saved_tensor_hooks()
     return None if hooks is None else hooks[0]
+
+
+def before_saved_tensor_hooks_are_forbidden(callback: Callable[[], None]) -> None:
+    forbid = _C._autograd._saved_tensors_hooks_disable
+
+    @functools.wraps(forbid)
+    def call(error_message: str, fail_if_non_empty: bool = True) -> None:
+        if fail_if_non_empty:
+            callback()
+        forbid(error_message, fail_if_non_empty)
+
+    _C._autograd._saved_tensors_hooks_disable = call
 
 
 push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks

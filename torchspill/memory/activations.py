@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
+from torchspill.memory.pager import Pager
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import read_whole
-from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, Pager, storage_of
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, storage_of
 
 _LABEL = Label(Kind.ACTIVATION, "the forward pass")
 
@@ -39,7 +40,12 @@ class Activations:
         current = private.current_pack_hook()
         if isinstance(current, Activations) and ((pager := current._pager()) is None or pager.closed):
             private.pop_saved_tensor_hooks()
-        if torch.is_grad_enabled() and private.can_push_saved_tensor_hooks():
+        # A tracer would take what comes back from the pager for a constant.
+        if (
+            torch.is_grad_enabled()
+            and private.can_push_saved_tensor_hooks()
+            and not private.is_making_a_graph()
+        ):
             private.push_saved_tensor_hooks(self, _unpack)
 
     def is_current(self) -> bool:
@@ -61,10 +67,17 @@ class Activations:
         with pager.exclusive():
             pager.prepare()
             storage = pager.adopt(tensor.untyped_storage(), _LABEL)
+            pager.shared.note_saved(storage, tensor.nbytes)
         witness = tensor.detach()
         private.set_data(witness, torch.empty(0, device=tensor.device))
         leaf = weakref.ref(tensor) if tensor.is_leaf else None
         return _Saved(witness, version, Layout.of(tensor), storage, leaf)
+
+
+def step_aside() -> None:
+    """``torch.func`` refuses any hooks. Ours may be there for a running model, or after a Ctrl-C."""
+    if isinstance(private.current_pack_hook(), Activations):
+        private.pop_saved_tensor_hooks()
 
 
 def _kept(tensor: Tensor) -> _Saved:

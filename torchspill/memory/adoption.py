@@ -1,6 +1,7 @@
 """Finds the tensors of models and optimizers, and gives them to the pager."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from torchspill import _torch_private as private
 from torchspill._sizes import KIB, MIB, format_size
 from torchspill.errors import TorchspillError
 from torchspill.memory.exclusion import deliver_signals
+from torchspill.memory.optimizer_state import state_tensors
 from torchspill.memory.pager import Pager
 from torchspill.memory.sharding import Shard, Sharding
 from torchspill.memory.stateful.blocks import Kind, Label
@@ -21,7 +23,7 @@ from torchspill.memory.stateful.parameter import (
     page_gradient,
 )
 from torchspill.memory.stateful.storage import PagedStorage, storage_of
-from torchspill.memory.swapping import can_swap, live_tensors, swap_in
+from torchspill.memory.swapping import can_swap, live_tensors, swap_in, without_unseen_holders
 from torchspill.quant.packed import PackedTensor
 
 # Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
@@ -65,9 +67,14 @@ class Adopter:
 
     @contextlib.contextmanager
     def without_reducers(self, model: nn.Module) -> Iterator[None]:
-        """For a model that is already wrapped in DistributedDataParallel."""
-        wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
-        wrappers = [ddp for ddp in wrappers if any(map(can_swap, ddp.parameters()))]
+        """For a model that is, has or is within a DistributedDataParallel."""
+        held = {id(p) for p in model.parameters() if can_swap(p) and private.other_holders(p)}
+        wrappers = [
+            item
+            for item in ((*model.modules(), *gc.get_objects()) if held else ())
+            if issubclass(type(item), nn.parallel.DistributedDataParallel)
+        ]
+        wrappers = [ddp for ddp in dict.fromkeys(wrappers) if not held.isdisjoint(map(id, ddp.parameters()))]
         if not all(map(private.ddp_is_unused, wrappers)):
             raise TorchspillError(
                 "This DistributedDataParallel has already run, or has a hook or a process group of its own, "
@@ -137,16 +144,11 @@ class Adopter:
             self._adopt(buffer, Label(Kind.BUFFER, name), rename)
 
     def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        for parameter, state in optimizer.state.items():
-            if self.pages(parameter):
-                local = private.local_part(parameter)
-                owner = storage_of(local).label
-                for key, value in state.items() if isinstance(state, dict) else ():
-                    # Step counts are read on every update, and kernels want them as they are.
-                    if isinstance(value, Tensor) and value.dim() > 0 and value.is_leaf:
-                        role = (key, owner.role, local.storage_offset())
-                        label = Label(Kind.OPTIMIZER_STATE, owner.name, role)
-                        self._adopt(value, label, rename=False)
+        for parameter, path, tensor in state_tensors(optimizer, self.pages):
+            local = private.local_part(parameter)
+            owner = storage_of(local).label
+            role = (path, owner.role, local.storage_offset())
+            self._adopt(tensor, Label(Kind.OPTIMIZER_STATE, owner.name, role), rename=False)
 
     def pages(self, parameter: Tensor) -> bool:
         local = private.local_part(parameter)
@@ -188,29 +190,42 @@ class Adopter:
     def adopt_aliases(self) -> None:
         """Pages the other tensors on what has been adopted, such as a state dict that is still held."""
         unchecked, self._unchecked = self._unchecked, []
-        shared = {}
-        for storage in unchecked:
+        shared = self._page_or_keep(unchecked)
+        if shared:
+            self._swap_aliases_of(shared)
+            shared = self._page_or_keep(shared)
+        if shared:
+            gc.collect()  # torch.load and torch.save leave their storages in cycles.
+            self._page_or_keep(shared)
+
+    def _page_or_keep(self, storages: list[PagedStorage]) -> list[PagedStorage]:
+        for storage in storages:
             self._page(storage)
-            if storage.ordinary is not None:
-                shared[private.storage_id(storage.ordinary)] = storage
-        if not shared:
-            return
-        for tensor in live_tensors(Tensor):
-            if type(tensor) is Tensor and not tensor.requires_grad and can_swap(tensor):
-                aliased = shared.get(private.storage_id(tensor.untyped_storage()))
-                if aliased is not None:
-                    swap_in(tensor, aliased)
-                    tensor._exportable = True  # type: ignore[attr-defined]
-        for storage in shared.values():
-            self._page(storage)
+        return [storage for storage in storages if storage.ordinary is not None]
+
+    def _swap_aliases_of(self, shared: list[PagedStorage]) -> None:
+        by_id = {private.storage_id(s.ordinary): s for s in shared if s.ordinary is not None}
+
+        def storage_under(tensor: Tensor) -> PagedStorage | None:
+            is_simple = type(tensor) is Tensor and not tensor.requires_grad and can_swap(tensor)
+            return by_id.get(private.storage_id(tensor.untyped_storage())) if is_simple else None
+
+        aliases = list(filter(storage_under, live_tensors(Tensor)))
+        # numpy() fixes a storage's size. So do the loaders, so that alone does not show an array.
+        fixed = [tensor for tensor in aliases if not tensor.untyped_storage().resizable()]
+        aliases = [tensor for tensor in aliases if tensor.untyped_storage().resizable()]
+        for tensor in (*aliases, *without_unseen_holders(fixed)):
+            if (storage := storage_under(tensor)) is not None:
+                swap_in(tensor, storage)
+                tensor._exportable = True  # type: ignore[attr-defined]
 
     def warn_of_shared(self) -> None:
         shared = [s for s in self._pager.shared if s.label.kind is Kind.PARAMETER and s.nbytes]
         if shared:
             warnings.warn(
                 f"{format_size(sum(s.nbytes for s in shared))} of parameters, among them "
-                f"{shared[0].label.name!r}, share memory with an array, a view or a graph. They stay outside "
-                "the budget until that is deleted.",
+                f"{shared[0].label.name!r}, share memory with an array, a storage, a view or a graph. "
+                "They stay outside the budget until that is deleted.",
                 stacklevel=4,
             )
 

@@ -80,7 +80,9 @@ class Allocator:
         self._needed = 0
         self._holes_allowed = _LEAST_HOLES_ALLOWED
         self._heap_end = 0
-        self.peak_unmanaged = 0
+        self.peak_unmanaged = self.peak_unreclaimable = 0
+        self._file_backed, self._shared = _libc.resident_bytes()[1], _libc.shared_memory_bytes()
+        self._file_backed_at_first = self._file_backed - self._shared
         self.trims = 0
         self._leave_arena = weakref.finalize(self, _arena.remove_user, id(self))
         if self._tune:
@@ -90,7 +92,7 @@ class Allocator:
                 self._libc.mallopt(setting, value)
 
     def check(self, managed_bytes: int) -> bool:
-        """Trims if unmanaged memory has outgrown what was ever found in use. True if its peak has risen."""
+        """Trims if unmanaged memory has outgrown what was ever found in use. True on a new peak."""
         if self._tune:
             self._use_huge_pages()
         now = time.monotonic()
@@ -106,8 +108,15 @@ class Allocator:
             self.trim()
             self._needed = max(self._needed, _libc.resident_bytes()[0] + passing - managed_bytes)
         unmanaged = anonymous + file_backed - managed_bytes
-        risen = unmanaged > self.peak_unmanaged
         self.peak_unmanaged = max(self.peak_unmanaged, unmanaged)
+        if unmanaged <= self.peak_unreclaimable:
+            return False
+        # The system takes back a mapped data set's pages by itself, but not those of shared memory.
+        if file_backed != self._file_backed:
+            self._file_backed, self._shared = file_backed, _libc.shared_memory_bytes()
+        unreclaimable = unmanaged - max(file_backed - self._shared - self._file_backed_at_first, 0)
+        risen = unreclaimable > self.peak_unreclaimable
+        self.peak_unreclaimable = max(self.peak_unreclaimable, unreclaimable)
         return risen
 
     def trim(self) -> None:
@@ -130,7 +139,7 @@ class Allocator:
     def restart(self) -> None:
         """After much has been adopted, earlier readings say nothing about what is still unmanaged."""
         self.trim()
-        self._next_check = self._needed = self.peak_unmanaged = 0
+        self._next_check = self._needed = self.peak_unmanaged = self.peak_unreclaimable = 0
 
     def _use_huge_pages(self) -> None:
         end = self._libc.sbrk(0)

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from torchspill import _torch_private as private
 from torchspill.errors import TorchspillError
 from torchspill.memory import activations
-from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.paged import PagedTensor, read_whole, users_attributes
+from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.memory.stateful.storage import storage_of
 
 _COPIES_IN_A_BUDGET = 2
@@ -28,17 +27,6 @@ def prepare_if_compiled(module: nn.Module) -> None:
     call = private.compiled_call(module)
     if call is not None and not isinstance(call, _WithCopies) and private.is_one_functional_graph(call):
         private.set_compiled_call(module, _WithCopies(module, call))
-
-
-class _OrdinaryCopy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, paged: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return read_whole(storage_of(paged), Layout.of(paged)).data  # At version 0.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return grad
 
 
 class _WithCopies:
@@ -77,14 +65,14 @@ def _copies_in(module: nn.Module) -> Iterator[None]:
         for name, tensor in holder.items()
         if isinstance(tensor, PagedTensor)
     ]
-    originals: dict[int, Tensor] = {id(tensor): tensor for _, _, tensor in places}
+    originals: dict[int, PagedTensor] = {id(tensor): tensor for _, _, tensor in places}
     # An RNN keeps a list of its weights.
     if not _can_be_copied(list(originals.values())) or any(
         isinstance(m, nn.RNNBase) for m in module.modules()
     ):
         yield
         return
-    copies = {key: _copy_of(tensor) for key, tensor in originals.items()}
+    copies = {key: tensor.traceable_copy for key, tensor in originals.items()}
     try:
         for holder, name, tensor in places:
             holder[name] = copies[id(tensor)]
@@ -98,22 +86,13 @@ def _copies_in(module: nn.Module) -> Iterator[None]:
             _write_back_if_changed(original, copies[key])
 
 
-def _can_be_copied(tensors: list[Tensor]) -> bool:
+def _can_be_copied(tensors: list[PagedTensor]) -> bool:
     """The copies are outside the budget, and would not share memory as their originals do."""
     storages = [storage_of(tensor) for tensor in tensors]
     if not storages or len(set(storages)) < len(storages):
         return False
     most = storages[0].pager.limit_on(storages[0].device) // _COPIES_IN_A_BUDGET
     return sum(tensor.nbytes for tensor in tensors) <= most
-
-
-def _copy_of(original: Tensor) -> Tensor:
-    """In any mode it has a version, and requires a gradient as the original does."""
-    with torch.inference_mode(False), torch.enable_grad():
-        copy: Tensor = _OrdinaryCopy.apply(original)
-    copy.__class__ = getattr(original, "ordinary_class", Tensor)
-    vars(copy).update(users_attributes(original))
-    return copy
 
 
 @torch.no_grad()

@@ -17,10 +17,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from torchspill import _torch_private as private
-from torchspill import _torchscript
-from torchspill.memory.stateful.paged import PagedTensor, share_on_assignment
-from torchspill.memory.stateful.parameter import PagedParameter
+from torchspill.memory import extensions
 
 
 class Listener(Protocol):
@@ -39,7 +36,6 @@ Built: TypeAlias = weakref.WeakValueDictionary[int, nn.Module]
 
 _lock = threading.RLock()
 _handles: list[RemovableHandle] = []
-_assignment_hook: list[object] = []
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 # By id, since a module may define equality.
 # An entry keeps its listener's owner alive while its module lives.
@@ -50,13 +46,7 @@ _building = threading.local()
 def add(listener: Listener) -> None:
     with _lock:
         _listeners.add(listener)
-        if not _assignment_hook:
-            # These stay, since paged tensors can outlive their manager. Only wrappers are affected.
-            _assignment_hook.append(private.on_data_assignment(share_on_assignment))
-            private.accept_in_foreach(PagedTensor, PagedParameter)
-            _torchscript.refuse_to_save(
-                PagedTensor, "paged. Call manager.close() before you script or trace, or use torch.export."
-            )
+        extensions.install()
         if not _handles:
             _handles.extend(
                 [

@@ -23,5 +23,5 @@ class HostRoom:
     def measure_unmanaged(self, managed_bytes: int) -> bool:
         """Whether the limit may have changed."""
         if risen := self._allocator.check(managed_bytes):
-            self._room = dataclasses.replace(self._room, peak_unmanaged=self._allocator.peak_unmanaged)
+            self._room = dataclasses.replace(self._room, peak_unmanaged=self._allocator.peak_unreclaimable)
         return risen

@@ -20,12 +20,10 @@ from torchspill.memory.allocator import Allocator
 from torchspill.memory.budget import Budget
 from torchspill.memory.options import Options
 from torchspill.memory.pager import Pager
-from torchspill.memory.pins import show_to_forks
 from torchspill.memory.report import format_report
+from torchspill.memory.residence import Residence
 from torchspill.memory.stateful import Ledger
-from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.paged import PagedTensor
-from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, storage_of
 from torchspill.memory.stats import Stats, collect_stats
 from torchspill.memory.swapping import give_back
 from torchspill.memory.tiers.disk import DiskTier
@@ -48,6 +46,7 @@ class Manager:
         activations: Whether to page the tensors that are saved for the backward pass.
         tune_allocator: Whether to change malloc's settings, for the whole process, so that RSS follows
             the budget.
+        checksums: Whether to check each block that comes back from the spill file.
     """
 
     def __init__(
@@ -60,17 +59,22 @@ class Manager:
         eviction: str = "heap",
         activations: bool = True,
         tune_allocator: bool = True,
+        checksums: bool = False,
     ) -> None:
         options = Options(budget, device, placement, eviction)
         if not isinstance(spill_dir, str | os.PathLike | None):
             raise OptionError(f"spill_dir must be the path of a folder, not {spill_dir!r}.")
-        for name, value in (("activations", activations), ("tune_allocator", tune_allocator)):
+        switches = {"activations": activations, "tune_allocator": tune_allocator, "checksums": checksums}
+        for name, value in switches.items():
             if value not in (True, False):
                 raise OptionError(f"{name} must be True or False, not {value!r}.")
         folder = None if spill_dir is None else Path(spill_dir).expanduser().absolute()
         self._device = options.gpu
-        self._pager = Pager(options, DiskTier(folder, options.disk_budget), Allocator(tune_allocator))
+        self._pager = Pager(
+            options, DiskTier(folder, options.disk_budget, checksums), Allocator(tune_allocator)
+        )
         self._tracker = Tracker(self, self._pager, activations)
+        self._residence = Residence(self._pager)
         hooks.add(self._tracker)
 
     @property
@@ -115,37 +119,9 @@ class Manager:
     @contextmanager
     def resident(self, *tensors_or_modules: Tensor | nn.Module | Iterable[Tensor]) -> Iterator[None]:
         """Holds tensors in memory, within the budget, with real addresses for kernels that take pointers."""
-        pager = self._pager
         wrappers = [t for t in _tensors_of(tensors_or_modules) if isinstance(t, PagedTensor)]
-        for storage in map(storage_of, wrappers):
-            if storage.pager is not pager:
-                raise TorchspillError(f"The {storage.label} belongs to another manager: use its resident().")
-        pin = Pin({})
-        storages: list[PagedStorage] = []
-        try:
-            with pager.exclusive():
-                pager.prepare()
-                # Those that an enclosing resident() holds are its to let go.
-                storages = [s for s in dict.fromkeys(map(storage_of, wrappers)) if s.resident is None]
-                # What is deferred needs room to run, which these are about to take.
-                held = pager.pinned_bytes + sum(storage.nbytes for storage in storages)
-                if not all(pager.has_room_for(held, storage.device) for storage in storages):
-                    pager.catch_up_all()
-                pager.deferrals.catch_up(storages)
-                pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
-                show_to_forks(pin)
-                for storage in storages:
-                    pager.note_write(storage)
-                    storage.resident = pin.storages[storage]
-                for wrapper in wrappers:
-                    storage_of(wrapper).repoint(wrapper, pager.share(storage_of(wrapper), on_disk=False))
+        with self._residence.holding(wrappers):
             yield
-        finally:
-            with pager.exclusive():
-                for storage in storages:
-                    storage.resident = None
-                    storage.recall()
-                pager.unpin(pin, succeeded=True)
 
     def stats(self) -> Stats:
         with self._pager.exclusive():
@@ -209,7 +185,7 @@ class Manager:
             on_gpu = sum(storage.nbytes for storage in paged if storage.on_gpu)
             _check_fits(on_gpu - gpu.room.used_bytes, gpu.gpu.capacity() - gpu.gpu.usage().now, "GPU memory")
         for storage in paged:
-            pager.make_ordinary(storage, pager.copy_out(storage, 0, storage.nbytes))
+            pager.make_ordinary(storage, storage.outside() or pager.copy_out(storage, 0, storage.nbytes))
             pager.mover.host.close()
 
     def _open(self) -> AbstractContextManager[None]:

@@ -4,7 +4,9 @@ Only the thread that holds the pager's lock changes a block. The I/O threads cop
 what they have finished takes effect when it is *settled*.
 """
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from typing import cast
 
 from torchspill import _libc
@@ -13,6 +15,7 @@ from torchspill.memory.forecast import Forecast
 from torchspill.memory.planner import slack_bytes
 from torchspill.memory.residents import Residents
 from torchspill.memory.stateful.blocks import Backing, Block
+from torchspill.memory.tiers.checksums import ChangedBytesError
 from torchspill.memory.tiers.disk import DiskRegion, DiskTier
 from torchspill.memory.tiers.host import HostTier
 from torchspill.memory.tiers.pinned import PinnedPool
@@ -91,6 +94,8 @@ class Mover:
                 backing.memory.clear()
         else:
             backing.memory = backing.memory or self.host.reserve(backing.padded_bytes)
+            if backing.window is not None and backing.is_lent:
+                backing.window.hide(block.start)
             backing.memory.commit(block.start, block.size)
         if read and block.stored:
             self._start("read", block)
@@ -99,7 +104,7 @@ class Mover:
         block.place(self.host.name)
 
     def _can_reuse_pooled(self, block: Block) -> bool:
-        return block.size == block.backing.padded_bytes and self.host.has_pooled(block.size)
+        return _is_poolable(block) and self.host.has_pooled(block.size)
 
     def _growth_for(self, block: Block) -> int:
         if self.pinned is not None and block.backing.on_gpu:
@@ -178,6 +183,8 @@ class Mover:
             self.release(block)
         else:
             self.residents.mark_leaving(block)
+            if block.backing.exposed and block.backing.is_lent:
+                self.settle(block)  # Or a raw write could come between the copy and the release.
 
     def write_back(self, block: Block) -> None:
         if block.dirty:
@@ -195,7 +202,7 @@ class Mover:
 
     def store_directly(self, backing: Backing, blocks: list[Block], values: memoryview) -> None:
         """Fills new blocks on disk, for when memory has no room for even one."""
-        self.disk_region(backing).write_unaligned(backing.lead, values)
+        self.disk_region(backing).write_unaligned(backing.lead, values, blocks[0].size)
         self.transfers.bytes_written += backing.padded_bytes
         for block in blocks:
             block.stored = True
@@ -217,12 +224,14 @@ class Mover:
             assert self.pinned is not None
             self.pinned.give(block.pieces, block.last_copy)
             block.pieces, block.last_copy = [], None
-        elif block.size == backing.padded_bytes:
+        elif _is_poolable(block):
             self.host.pool(backing.memory)
         else:
+            if backing.exposed and backing.window is not None and backing.is_lent and block.stored:
+                backing.window.show(self.disk_region(backing), block.start, block.size)
             backing.memory.release(block.start, block.size)
         backing.blocks_in_memory -= 1
-        if not backing.blocks_in_memory:
+        if not (backing.blocks_in_memory or backing.is_lent):
             backing.memory = None
 
     def free(self, backing: Backing, blocks: list[Block]) -> None:
@@ -230,6 +239,7 @@ class Mover:
         for block in blocks:
             self.drop(block)
         backing.disk = None
+        backing.memory = backing.memory if backing.is_lent else None
 
     def drop(self, block: Block) -> None:
         if block.transfer is not None:
@@ -258,6 +268,8 @@ class Mover:
             self._settle(other)
         if isinstance(error, TorchspillError):
             raise error
+        if isinstance(error, ChangedBytesError):
+            raise self._changed(block)
         raise SpillError(
             f"Moving the {block.backing.label} to or from {self.disk.folder} failed: {error!r}. "
             "The values are still where they were."
@@ -304,18 +316,45 @@ class Mover:
                 if first < last:
                     ctypes.memmove(address + first - start, source + first - at, last - first)
         elif block.stored:
-            assert backing.disk is not None
-            cargo, history = backing.label.cargo("read", stop - start), self.transfers.history
-            with history.stalled(cargo), history.transferring(cargo):
-                backing.disk.read_unaligned(backing.lead + start, target)
-            self.transfers.bytes_read += stop - start
+            with self._reading_now(block, stop - start) as disk:
+                disk.read_unaligned((block.start, block.size), backing.lead + start, target)
         else:
             target[:] = bytes(stop - start)
+
+    def check_on_disk(self, block: Block) -> None:
+        """For a block that is about to be read where no checksum can see."""
+        if block.tier == self.disk.name and self.disk_region(block.backing).has_checksum(block.start):
+            with self._reading_now(block, block.size) as disk:
+                disk.check(block.start, block.size)
+
+    @contextlib.contextmanager
+    def _reading_now(self, block: Block, nbytes: int) -> Iterator[DiskRegion]:
+        disk, history = self.disk_region(block.backing), self.transfers.history
+        cargo = block.backing.label.cargo("read", block.size if disk.has_checksum(block.start) else nbytes)
+        try:
+            with history.stalled(cargo), history.transferring(cargo):
+                yield disk
+        except ChangedBytesError:
+            raise self._changed(block) from None
+        self.transfers.bytes_read += cargo.nbytes
+
+    def _changed(self, block: Block) -> SpillError:
+        return SpillError(
+            f"The {block.backing.label} came back changed from the spill file in {self.disk.folder}, so its "
+            "values are lost. The disk or the RAM may be failing: check them, or pass spill_dir= a folder "
+            "on another disk, and start again from your last checkpoint."
+        )
 
     def close(self) -> None:
         self.transfers.close()
         self.host.close()
         self.disk.close()
+
+
+def _is_poolable(block: Block) -> bool:
+    backing = block.backing
+    is_borrowed = backing.is_lent or (backing.memory is not None and backing.memory.is_given_away)
+    return block.size == backing.padded_bytes and not is_borrowed
 
 
 def _is_being_read(block: Block) -> bool:

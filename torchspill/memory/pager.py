@@ -77,7 +77,7 @@ class Pager:
         self.pins = Pins(self.mover, self.forecast)
         self.timeline = Timeline(self.mover, self.pins, self.storages)
         self._copier = Copier(self.mover, self.pins)
-        self._exposure = Exposure(self.mover, self.pins, self._copier)
+        self._exposure = Exposure(self.mover, self.pins, self._copier, self.ledger)
         self._dead: deque[tuple[Backing, list[Block]]] = deque()
         self._adoption_failed = False
         self._lock = Exclusion()
@@ -292,13 +292,13 @@ class Pager:
         ]
 
     def page_if_unshared(self, storage: PagedStorage) -> None:
-        ordinary = storage.ordinary
-        if ordinary is None or self.closed or storage.resident is not None or storage.stays_shared:
+        if storage.ordinary is None or self.closed or storage.resident is not None or storage.stays_shared:
             return
         if storage.repointed is not None:
             storage.recall()
-        if private.storage_has_tensors(ordinary) or not 0 < storage.nbytes == ordinary.nbytes():
+        if storage.is_aliased() or not 0 < storage.nbytes == storage.ordinary.nbytes():
             return
+        ordinary = storage.ordinary
         norms = self.norms.after_write(storage)
         self.note_write(storage)
         storage.backing.lead = lead_of(ordinary.data_ptr(), storage.device)
@@ -363,19 +363,28 @@ class Pager:
 
     def make_ordinary(self, storage: PagedStorage, values: UntypedStorage) -> None:
         blocks, storage.blocks, storage.ordinary = storage.blocks, [], values
-        if storage.window is not None and storage.window.region is not None:
-            storage.window = storage.window_storage = None
-        self._free(storage.backing, blocks)
+        self._free_beneath_a_saver(storage, blocks)
         self._share(storage)
+
+    def _free_beneath_a_saver(self, storage: PagedStorage, blocks: list[Block]) -> None:
+        """A window that is still held keeps its values, and is no longer the storage's."""
+        backing = storage.backing
+        if backing.window is None or storage.held_window() is None:
+            self._free(backing, blocks)
+            return
+        window, backing.window = backing.window, None
+        window.memory.is_given_away = True
+        storage.drop_window_storage()
+        self._free(backing, blocks)
 
     # --- Closing ---
 
     def discard(self, storage: PagedStorage) -> None:
-        self._free(storage.backing, storage.blocks)
+        self._free_beneath_a_saver(storage, storage.blocks)
         storage.backing.alive = False
-        if (backlog := storage.backlog()) is not None:
-            backlog.last = None
-        storage.blocks, storage.ordinary, storage.window, storage.window_storage = [], None, None, None
+        if (anchor := storage.anchor()) is not None:
+            anchor.last = None
+        storage.blocks, storage.ordinary = [], None
 
     def close(self) -> None:
         """Every storage has been made ordinary, or discarded."""

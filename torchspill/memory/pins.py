@@ -36,7 +36,7 @@ class Pins:
         reach: dict[PagedStorage, int] = {}
         for storage, start, stop, mode in spans:
             storage.check_alive()
-            outside = storage.outside()
+            outside, storage.addressed_by = storage.outside(), None
             if outside is not None:
                 pin.storages[storage] = outside
                 if storage.on_gpu and not storage.pager.closed:

@@ -32,9 +32,18 @@ class SharedStorages:
         key = private.storage_id(storage.ordinary)
         self.remove(key)
         self._waiting[key] = weakref.ref(storage)
-        if storage.label.kind is Kind.ACTIVATION:
-            self._activation_sizes[key] = storage.on_gpu, storage.nbytes
-            self.activation_bytes[storage.on_gpu] += storage.nbytes
+
+    def note_saved(self, storage: PagedStorage, nbytes: int) -> None:
+        """Only what was saved of it counts: a batch may be a slice of a whole data set."""
+        if storage.ordinary is not None and storage.label.kind is Kind.ACTIVATION:
+            key = private.storage_id(storage.ordinary)
+            _, before = self._activation_sizes.get(key, (False, 0))
+            self._activation_sizes[key] = storage.on_gpu, (after := min(before + nbytes, storage.nbytes))
+            self.activation_bytes[storage.on_gpu] += after - before
+
+    def counted_bytes(self, storage: PagedStorage) -> int:
+        key = None if storage.ordinary is None else private.storage_id(storage.ordinary)
+        return self._activation_sizes[key][1] if key in self._activation_sizes else storage.nbytes
 
     def remove(self, key: int) -> None:
         self._waiting.pop(key, None)

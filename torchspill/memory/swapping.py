@@ -1,14 +1,17 @@
 """Changes a tensor from ordinary to paged, or back, while it stays the same object."""
 
 import gc
-from collections.abc import Iterable, Iterator
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
-from torchspill.errors import TorchspillError
+from torchspill.memory import accumulators
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.paged import PagedTensor, drop_own_attributes
 from torchspill.memory.stateful.parameter import (
@@ -40,40 +43,41 @@ def swap_in(tensor: Tensor, storage: PagedStorage) -> None:
 
 def _swap(tensor: Tensor, replacement: Tensor) -> None:
     """Keeps the object, so that ties, optimizers and weak references all follow."""
-    in_older_graphs = tensor.requires_grad and private.other_holders(tensor) > 0
-    only_accumulates = in_older_graphs and _refuse_older_graphs(tensor) == 1
+    old = accumulators.accumulator_if_held(tensor)
+    only_accumulates = private.other_holders(tensor) == 1
     if tensor.grad_dtype != tensor.dtype:  # Once set, it no longer follows model.to(dtype).
         replacement.grad_dtype = tensor.grad_dtype
     replacement.grad = tensor.grad
     private.swap_contents(tensor, replacement)
     replacement.grad = None
-    # The last step's loss keeps the old contents alive through their gradient accumulator, and must not
-    # keep their bytes. Any further holder may still need them.
-    if only_accumulates and not isinstance(replacement, PagedTensor):
-        private.set_data(replacement, replacement.new_empty(()).expand(replacement.shape))
-    elif in_older_graphs:
-        replacement.register_hook(_refuse)  # A trace holds the old contents, and makes new graphs of them.
+    if old is not None:
+        accumulators.hand_over(old, tensor, replacement, only_accumulates)
 
 
-def _refuse_older_graphs(tensor: Tensor) -> int:
-    """Returns how many holders the tensor has, its gradient accumulator among them."""
-    with torch.enable_grad():
-        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
-    accumulator.register_prehook(_refuse)
-    return private.other_holders(tensor)
-
-
-def _refuse(_: object) -> None:
-    raise TorchspillError(
-        "This backward pass belongs to a graph, a trace or a DistributedDataParallel made before its "
-        "parameters were managed or given back, so its gradients would be lost. "
-        "Build it after manage() or close()."
-    )
-
-
-def live_tensors(cls: type[Tensor]) -> Iterator[Tensor]:
+def live_tensors(cls: type[Tensor], *, frozen_too: bool = False) -> list[Tensor]:
+    """The collector lists what ``gc.freeze()`` has set aside only while that is undone."""
+    if frozen_too:
+        gc.unfreeze()
     # Not isinstance, which would wake lazy proxies by asking for their class.
-    return (item for item in gc.get_objects() if issubclass(type(item), cls))
+    found = [item for item in gc.get_objects() if issubclass(type(item), cls)]
+    if frozen_too:
+        gc.freeze()
+    return found
+
+
+def without_unseen_holders(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that only Python's containers hold. An array holds its tensor unseen, and has its address too."""
+    if not tensors:
+        return []
+    tensors = [*tensors, torch.empty(0)]  # The last shows what this function's own references add.
+    seen = _references_from_containers(set(map(id, tensors)))
+    unseen = [sys.getrefcount(tensor) - seen[id(tensor)] for tensor in tensors]
+    return [tensor for tensor, count in zip(tensors[:-1], unseen, strict=False) if count <= unseen[-1]]
+
+
+def _references_from_containers(ids: set[int]) -> Counter[int]:
+    referents = itertools.chain.from_iterable(map(gc.get_referents, gc.get_objects()))
+    return Counter(filter(ids.__contains__, map(id, referents)))
 
 
 def _is_leaf(tensor: Tensor) -> bool:
@@ -86,7 +90,13 @@ def _is_leaf(tensor: Tensor) -> bool:
 def give_back(storages: Iterable[PagedStorage]) -> None:
     """Makes every wrapper of these storages an ordinary tensor. Results inside a live graph stay wrappers."""
     wanted = set(storages)
-    found = [(tensor, tensor.grad) for tensor in live_tensors(PagedTensor) if _is_leaf(tensor)]
+    _give_back(wanted, live_tensors(PagedTensor))
+    if gc.get_freeze_count() and any(storage.has_wrappers() for storage in wanted):
+        _give_back(wanted, live_tensors(PagedTensor, frozen_too=True))
+
+
+def _give_back(wanted: set[PagedStorage], wrappers: list[Tensor]) -> None:
+    found = [(tensor, tensor.grad) for tensor in wrappers if _is_leaf(tensor)]
     for tensor, _ in found:
         assert isinstance(tensor, PagedTensor)
         storage = getattr(private.own_storage(tensor), "paged", None)

@@ -74,7 +74,7 @@ class Tracker:
             self._pager.in_forward = True
             if not private.in_backward():  # Checkpointing calls modules again from there.
                 self._begin_forward(module)
-        if self._activations is not None and calls.saving is None:
+        if self._activations is not None and not (calls.saving and self._activations.is_current()):
             self._activations.start()
             if self._activations.is_current():
                 calls.saving = id(module)

@@ -21,6 +21,7 @@ from torchspill.memory.tiers.history import Cargo
 from torchspill.memory.tiers.host import HostRegion
 from torchspill.memory.tiers.pinned import Piece
 from torchspill.memory.tiers.transfers import Transfer
+from torchspill.memory.tiers.window import Window
 
 
 class Mode(IntEnum):
@@ -73,7 +74,8 @@ class Backing:
     memory: HostRegion | None = None
     disk: DiskRegion | None = None
     blocks_in_memory: int = 0
-    # Raw writes may arrive through a window, so a read ahead of the next op could be stale.
+    window: Window | None = None
+    # From when the window's address is given out until the next op. Raw writes may arrive through it.
     exposed: bool = False
     alive: bool = True
     # Norms that were taken ahead of time. Whatever may change the values drops them.
@@ -86,6 +88,11 @@ class Backing:
     @property
     def padded_bytes(self) -> int:
         return round_up(self.lead + self.nbytes, PAGE)
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether its window is its own memory, which it then keeps for good."""
+        return self.window is not None and self.window.memory is self.memory
 
     @property
     def address(self) -> int:

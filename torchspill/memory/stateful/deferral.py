@@ -4,7 +4,7 @@ Note [Deferred ops]
 The deferred ops on a storage run in the order of their calls, and all of them run before anything else reads
 or writes its bytes, or is given their address. So nothing can tell that they were late.
 
-An op is held by the backlogs of its operands, and so by their wrappers, and by later ops. It holds storages,
+An op is held by the anchors of its operands, and so by their wrappers, and by later ops. It holds storages,
 never wrappers. So there is no cycle, and an op that nobody could observe goes without running.
 """
 
@@ -143,9 +143,9 @@ class Deferrals:
         op.result = result
         self._waiting[op.serial] = op
         for storage in op.storages():
-            backlog = storage.backlog()
-            assert backlog is not None  # The caller has a wrapper.
-            backlog.last = op
+            anchor = storage.anchor()
+            assert anchor is not None  # The caller has a wrapper.
+            anchor.last = op
         for operand in operands:
             if operand.mode is not Mode.READ:
                 operand.storage.backing.norms = None

@@ -52,7 +52,8 @@ class Dispatcher:
     @private.never_compiled
     def run(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         facts = facts_of(op)
-        return self._routes[facts.route](Call(facts, args, kwargs))
+        call = Call(facts, args, kwargs)
+        return self._fake(call) if private.is_faking() else self._routes[facts.route](call)
 
     def wrap(self, storage: PagedStorage, layout: Layout) -> Any:
         return private.as_class(self._wrapper_class, storage.shell(layout))
@@ -67,6 +68,12 @@ class Dispatcher:
         return private.run_composite(call.facts.op, call.args, call.kwargs)
 
     # --- Ops that need no bytes ---
+
+    def _fake(self, call: Call) -> Any:
+        """FakeTensorMode leaves subclasses alone. No kernel will run, so no bytes may be touched."""
+        return call.with_tensors(
+            lambda t: storage_of(t).shell(Layout.of(t)) if self._is_paged(t) else t
+        ).run()
 
     def _metadata(self, call: Call) -> Any:
         with private.without_dispatch():

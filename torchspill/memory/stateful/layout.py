@@ -25,8 +25,9 @@ class Layout(NamedTuple):
 
     def over(self, storage: UntypedStorage) -> Tensor:
         """An ordinary tensor with this layout."""
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        tensor.set_(storage, self.offset, self.shape, self.stride)  # type: ignore[call-overload]
+        with private.without_dispatch(), private.without_torch_function():  # No tracer is to see this.
+            tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+            tensor.set_(storage, self.offset, self.shape, self.stride)  # type: ignore[call-overload]
         if self.conj:
             private.set_conj(tensor, True)
         if self.neg:

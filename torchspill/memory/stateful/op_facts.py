@@ -48,7 +48,9 @@ _OVERWRITES = _names("copy_ fill_ zero_ _foreach_copy_ _foreach_zero_")
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _LAYOUT_QUERIES = _names("is_same_size is_set_to is_pinned _has_same_storage_numel")
 _BLANK_FACTORIES = _names("empty_like zeros_like new_empty new_empty_strided new_zeros")
-_FACTORIES = _BLANK_FACTORIES | _names("ones_like full_like rand_like randn_like new_ones new_full")
+_FACTORIES = _BLANK_FACTORIES | _names(
+    "ones_like full_like rand_like randn_like randint_like new_ones new_full"
+)
 # BatchNorm's kernels update these without saying so in their schemas.
 _UNDECLARED_WRITES = _names("running_mean running_var")
 # Kernels that call other ops, which autocast would see, though it has no rule for the kernel itself.
@@ -165,7 +167,8 @@ def _route(op: private.Op, name: str, has_out: bool) -> Route:
         return Route.METADATA
     if op.is_view or name in _UNDECLARED_VIEWS:
         return Route.VIEW
-    if name in _FACTORIES:
+    # randint_like may be given its bound as a tensor, which it reads.
+    if name in _FACTORIES and all(str(a.type) != "Tensor" for a in private.schema(op).arguments[1:]):
         return Route.FACTORY
     if name.startswith(("_foreach_", "_amp_foreach_")) or name in _FUSED_OPTIMIZERS:
         return Route.LIST if len(private.schema(op).returns) <= 1 else Route.KERNEL

@@ -1,6 +1,8 @@
 """The paged tensor: a handle that looks like an ordinary tensor, and fetches its bytes for each op."""
 
+import contextlib
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,7 @@ from torchspill.memory.stateful.dispatch import Dispatcher
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage, storage_of
 
-_OWN_ATTRIBUTES = ("_exportable", "_exported", "_is_param")
+_OWN_ATTRIBUTES = ("_exportable", "_is_derived", "_lent_memory", "_is_param")
 # They find ties by address, over a whole model, which the GPU may have no room for.
 _SAVERS = (
     *(
@@ -26,11 +28,11 @@ _SAVERS = (
     *(
         "safetensors.",
         "huggingface_hub.serialization",
-        "accelerate.utils.",
+        "accelerate.",
         "peft.peft_model",
         "peft.tuners.tuners_utils",
     ),
-    *("transformers.modeling_utils", "transformers.pytorch_utils"),
+    *("transformers.modeling_utils", "transformers.pytorch_utils", "transformers.trainer"),
 )
 
 
@@ -41,7 +43,8 @@ class PagedTensor(Tensor):
 
     # Whether data_ptr() may answer outside manager.resident(): true of what state_dict() returns.
     _exportable = False
-    _exported: Tensor | None = None
+    _is_derived = False
+    _lent_memory: Tensor | None = None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -49,6 +52,7 @@ class PagedTensor(Tensor):
 
     def inherit_from(self, base: "PagedTensor") -> None:
         """Called on each new view."""
+        self._is_derived = True
         if base._exportable:
             self._exportable = True
         storage = storage_of(base)
@@ -86,22 +90,33 @@ class PagedTensor(Tensor):
                 f"The {storage.label} is paged, so it has no address. Code that takes raw pointers must run "
                 "inside `with manager.resident(tensor):`. To save it, use state_dict() or detach()."
             )
-        alias = self._alias(on_disk=_wants_a_window(storage))
-        # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
-        if storage.ordinary is not None:
-            self._exported = alias
-        return alias.data_ptr()
+        start = self.storage_offset() * self.element_size()
+        return self.untyped_storage().data_ptr() + start if self.numel() else 0  # type: ignore[return-value]
 
     @private.never_compiled
     def untyped_storage(self) -> UntypedStorage:
-        """A real storage over the spill file. Its address is unique and fixed, so ties can be found by it."""
+        """A real storage, with an address that is unique and fixed, so ties can be found by it."""
         storage = storage_of(self)
         with storage.pager.exclusive():
-            if _wants_a_window(storage):
-                return storage.pager.share(storage, on_disk=True)
-            real = storage.pager.share(storage, on_disk=False)
-            # A slice counts as an alias, so the values stay where they are while it lives.
-            return real if storage.pager.closed else real[:]  # type: ignore[no-any-return]
+            real = storage.pager.share(storage, on_disk=_wants_a_window(storage))
+            # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
+            if storage.ordinary is not None and not storage.pager.closed:
+                storage.addressed_by = storage.addressed_by or weakref.WeakValueDictionary()
+                storage.addressed_by[id(self)] = self
+            return real
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        """Its consumers keep the address for as long as they keep this object, so the object is the loan."""
+        if self.is_cpu or self.requires_grad or storage_of(self).resident is not None:
+            return super().__cuda_array_interface__
+        if not self._is_derived:
+            raise AttributeError(
+                f"The {storage_of(self).label} is paged. Take __cuda_array_interface__ from its detach(), "
+                "which holds it on the GPU while it lives."
+            )
+        self._lent_memory = self._alias(on_disk=False)
+        return self._lent_memory.__cuda_array_interface__
 
     @private.never_compiled
     def _alias(self, *, on_disk: bool) -> Tensor:
@@ -136,8 +151,22 @@ class PagedTensor(Tensor):
     @private.never_compiled
     def _ordinary_copy(self) -> Tensor:
         storage = storage_of(self)
+        if self.nbytes < storage.nbytes // 2:
+            # A loop over its rows should find their block in memory, if there is room.
+            with contextlib.suppress(TorchspillError):
+                return read_whole(storage, Layout.of(self))
         with storage.pager.exclusive():
             return copy_of(Layout.of(self), lambda start, stop: storage.pager.copy_out(storage, start, stop))
+
+    @property
+    @private.never_compiled
+    def traceable_copy(self) -> Tensor:
+        """An ordinary tensor that passes gradients to this one. In any mode it has a version."""
+        with torch.inference_mode(False), torch.enable_grad():
+            copy = differentiable_copy(self)
+        copy.__class__ = getattr(self, "ordinary_class", Tensor)
+        vars(copy).update(users_attributes(self))
+        return copy
 
     def tolist(self) -> Any:
         return self._ordinary_copy().tolist()
@@ -222,6 +251,29 @@ def read_whole(storage: PagedStorage, layout: Layout) -> Tensor:
         return copy_of(layout, lambda start, stop: pager.read(storage, start, stop))
 
 
+class _OrdinaryCopy(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(paged: Tensor) -> Tensor:
+        return read_whole(storage_of(paged), Layout.of(paged)).data  # At version 0.
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:  # type: ignore[override]
+        return tangent
+
+
+differentiable_copy: Callable[[Tensor], Tensor] = _OrdinaryCopy.apply
+
+
 def clone_storage(storage: PagedStorage) -> PagedStorage:
     as_bytes = Layout(torch.uint8, (storage.nbytes,), (1,), 0)
     with storage.pager.exclusive():
@@ -237,3 +289,7 @@ def share_on_assignment(target: Tensor, source: Tensor) -> None:
         storage = storage_of(source)
         with storage.pager.exclusive():
             storage.repoint(source, storage.pager.share(storage, on_disk=False))
+
+
+def alias_if_paged(value: Any) -> Any:
+    return value._alias(on_disk=False) if isinstance(value, PagedTensor) else value

@@ -82,7 +82,7 @@ def page_gradient(parameter: Tensor) -> None:
 
 def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
     # A gradient that requires grad is part of a graph for second derivatives, and must stay in it.
-    if parameter.grad is None or parameter.grad.requires_grad:
+    if parameter.grad is None or parameter.grad.requires_grad or private.is_making_a_graph():
         return
     gradient = private.local_part(parameter.grad)
     if isinstance(gradient, PagedTensor):

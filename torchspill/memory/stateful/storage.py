@@ -7,7 +7,8 @@ A PagedStorage stands for one torch storage, and all of its views share it. Its 
   memory is *dirty* when it is newer than its copy on disk. It is *pinned* (COMPUTE) while it is in use.
 - In an *ordinary* storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
-- Behind a *window* onto the spill file, while the storage that a saver was given lives.
+- Behind its *window*, while someone holds the storage that a saver was given. A window has one address for
+  life, and shows the spill file, or the blocks' own memory if everything fitted when it was made.
 
 On a GPU, ops use *frames*, which cache blocks. A block that an op has written is only in its frame, until
 it is downloaded. A window then serves only the saver, until the next op.
@@ -34,7 +35,6 @@ from torchspill._libc import PAGE
 from torchspill.errors import TorchspillError
 from torchspill.memory.stateful.blocks import Backing, Block, Frame, Kind, Label, Mode
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.tiers.window import Window
 
 if TYPE_CHECKING:
     from torchspill.memory.stateful.deferral import Deferrals, DeferredOp
@@ -49,13 +49,15 @@ def lead_of(address: int, device: torch.device) -> int:
     return address % (ALIGNMENT if device == private.CPU else _GPU_ALIGNMENT)
 
 
-class Backlog:
-    """The last op that was deferred on a storage. It lives as long as any of the storage's wrappers."""
+class Anchor:
+    """Lives as long as any of a storage's wrappers, and holds what refers back to the storage."""
 
-    __slots__ = ("__weakref__", "last")
+    __slots__ = ("__weakref__", "last", "window")
 
-    def __init__(self) -> None:
+    def __init__(self, window: UntypedStorage | None) -> None:
+        # The last op that was deferred on the storage.
         self.last: DeferredOp | None = None
+        self.window = window
 
 
 class PagedStorage:
@@ -68,13 +70,14 @@ class PagedStorage:
         self.ordinary = ordinary
         # The ordinary storage is a file's or another process's memory too, so it is never paged.
         self.stays_shared = False
-        self.window: Window | None = None
-        self.window_storage: weakref.ref[UntypedStorage] | None = None
+        # Those that gave out its ordinary memory's address. It stays until they go, or until the next op.
+        self.addressed_by: weakref.WeakValueDictionary[int, Tensor] | None = None
         # The real storage while manager.resident() holds this one, and the wrappers that point at it.
         self.resident: UntypedStorage | None = None
         self.repointed: weakref.WeakValueDictionary[int, Tensor] | None = None
         self._placeholder: weakref.ref[UntypedStorage] | None = None
-        self._backlog: weakref.ref[Backlog] | None = None
+        self._anchor: weakref.ref[Anchor] | None = None
+        self._window: weakref.ref[UntypedStorage] | None = None
 
     def __del__(self) -> None:
         self.pager.forget(self.backing, self.blocks)
@@ -121,9 +124,52 @@ class PagedStorage:
 
     def outside(self) -> UntypedStorage | None:
         """The real storage, if the values are not in blocks."""
-        if self.ordinary is not None or self.window_storage is None or self.on_gpu:
+        if self.ordinary is not None or self._window is None or self.on_gpu:
             return self.ordinary
-        return self.window_storage()
+        return self.held_window()
+
+    def is_aliased(self) -> bool:
+        """Whether anything else may use its ordinary memory."""
+        return bool(self.addressed_by) or private.storage_is_held(self, "ordinary")
+
+    def window_storage(self) -> UntypedStorage:
+        """One object for life, as torch's storages are: savers and caches go by its identity."""
+        if (real := self._intact_window()) is None:
+            window = self.backing.window
+            assert window is not None
+            address = window.memory.address + self.backing.lead
+            real = self.real_storage(address, self.nbytes, window, private.CPU)
+            self._window = weakref.ref(real)
+        if (anchor := self.anchor()) is not None:
+            anchor.window = real
+        return real
+
+    def held_window(self) -> UntypedStorage | None:
+        if not self.backing.exposed or self._intact_window() is None:
+            return None
+        anchor = self.anchor()
+        is_idle = (
+            anchor is not None and anchor.window is not None and not private.storage_is_held(anchor, "window")
+        )
+        return None if is_idle else self._intact_window()
+
+    def _intact_window(self) -> UntypedStorage | None:
+        """Pickling for another process moves it to shared memory, and then it is only a copy."""
+        real, window = None if self._window is None else self._window(), self.backing.window
+        if real is None:
+            return None
+        if window is not None and (real.data_ptr(), real.nbytes()) == (
+            window.memory.address + self.backing.lead,
+            self.nbytes,
+        ):
+            return real
+        self.drop_window_storage()
+        return None
+
+    def drop_window_storage(self) -> None:
+        self._window = None
+        if (anchor := self.anchor()) is not None:
+            anchor.window = None
 
     def is_out_of_reach(self) -> bool:
         """Whether only ops can touch the values: no alias, saver or collective has their address."""
@@ -131,13 +177,16 @@ class PagedStorage:
             self.outside() is None and self.repointed is None and self.backing.alive and not self.is_pinned()
         )
 
-    def backlog(self) -> Backlog | None:
-        return None if self._backlog is None else self._backlog()
+    def has_wrappers(self) -> bool:
+        return self.anchor() is not None
+
+    def anchor(self) -> Anchor | None:
+        return None if self._anchor is None else self._anchor()
 
     def last_deferred(self) -> "DeferredOp | None":
         """The last of the ops that are waiting on it."""
-        backlog = self.backlog()
-        return None if backlog is None or backlog.last is None or backlog.last.done else backlog.last
+        anchor = self.anchor()
+        return None if anchor is None or anchor.last is None or anchor.last.done else anchor.last
 
     def real_storage(
         self, address: int, nbytes: int, owner: object, device: torch.device | None = None
@@ -154,9 +203,9 @@ class PagedStorage:
         """
         placeholder = None if self._placeholder is None else self._placeholder()
         if placeholder is None or placeholder.nbytes() != self.nbytes:
-            backlog = self.backlog() or Backlog()
-            placeholder = self.real_storage(0, self.nbytes, backlog)
-            self._backlog = weakref.ref(backlog)
+            anchor = self.anchor() or Anchor(self._intact_window())
+            placeholder = self.real_storage(0, self.nbytes, anchor)
+            self._anchor = weakref.ref(anchor)
             self._placeholder = weakref.ref(placeholder)
         shell = layout.over(placeholder)
         private.forbid_data_pointer(shell)
@@ -165,6 +214,8 @@ class PagedStorage:
     def repoint(self, wrapper: Tensor, real: UntypedStorage) -> None:
         """Gives a wrapper a real address, which C++ code can see, until ``recall``."""
         real.paged = self  # type: ignore[attr-defined]
+        if real is not self._intact_window() and (anchor := self.anchor()) is not None:
+            real.anchor = anchor  # type: ignore[attr-defined]
         with torch.inference_mode(wrapper.is_inference()):
             private.set_data(wrapper, Layout.of(wrapper).over(real))
         if self.repointed is None:
@@ -178,7 +229,8 @@ class PagedStorage:
                 with torch.inference_mode(wrapper.is_inference()):
                     private.set_data(wrapper, self.shell(Layout.of(wrapper)))
         if self.ordinary is not None:
-            vars(self.ordinary).pop("paged", None)
+            for name in ("paged", "anchor"):
+                vars(self.ordinary).pop(name, None)
 
 
 def storage_of(wrapper: Tensor) -> PagedStorage:
@@ -222,6 +274,16 @@ class Pin:
     # The collective that is still using the blocks, and whether waiting for it is safe.
     work: Any = None
     can_wait: bool = False
+
+    def part_for(self, storage: PagedStorage) -> "Pin":
+        """So that each storage can be let go by itself."""
+        backing = storage.backing
+        return Pin(
+            {block: self.blocks[block] for block in storage.blocks if block in self.blocks},
+            {storage: self.storages[storage]},
+            {backing: self.wholes[backing]} if backing in self.wholes else {},
+            {backing: self.frames[backing]} if backing in self.frames else {},
+        )
 
 
 class Pager(Protocol):

@@ -1,14 +1,17 @@
 """The disk tier: regions are extents of one spill file."""
 
+import itertools
 import threading
 import warnings
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 from torchspill._libc import PAGE
 from torchspill._sizes import MIB, format_size, round_up
 from torchspill.errors import BudgetError
 from torchspill.memory.tiers.base import Region, Tier
+from torchspill.memory.tiers.checksums import ChangedBytesError, checksum_of
 from torchspill.memory.tiers.extents import Extents
 from torchspill.memory.tiers.folder import default_folder, is_in_ram
 from torchspill.memory.tiers.host import HostTier
@@ -18,13 +21,19 @@ _STAGING_BYTES = 2 * MIB
 
 
 class DiskRegion(Region):
-    """An extent is charged whole when it is reserved, so committing and releasing change nothing."""
+    """An extent is charged whole when it is reserved, so committing and releasing change nothing.
 
-    def __init__(self, file: SpillFile, start: int, nbytes: int, freed: deque[tuple[int, int]]) -> None:
+    With ``checksums``, it has one for each block that was stored, by offset.
+    """
+
+    def __init__(
+        self, file: SpillFile, start: int, nbytes: int, freed: deque[tuple[int, int]], checksums: bool
+    ) -> None:
         self.file = file
         self.start = start
         self.nbytes = nbytes
         self._freed = freed
+        self._checksums: dict[int, int] | None = {} if checksums else None
 
     def __del__(self) -> None:
         self._freed.append((self.start, self.nbytes))
@@ -41,24 +50,93 @@ class DiskRegion(Region):
     def read(self, offset: int, target: memoryview) -> None:
         self.file.read(self.start + offset, target)
 
-    def write_unaligned(self, lead: int, source: memoryview) -> None:
-        """Fills the region, after its first ``lead`` bytes, from memory that direct I/O would refuse."""
-        staging, offset = _staging_buffer(), 0
-        while source:
-            count = min(len(source), _STAGING_BYTES - lead)
-            staging[lead : lead + count] = source[:count]
-            self.write(offset, staging[: round_up(lead + count, PAGE)])
-            offset, lead, source = offset + _STAGING_BYTES, 0, source[count:]
+    # --- Whole blocks ---
 
-    def read_unaligned(self, offset: int, target: memoryview) -> None:
-        """Reads any range into any memory."""
+    def store(self, offset: int, sources: list[memoryview]) -> None:
+        for at, source in _laid_out(offset, sources):
+            self.write(at, source)
+        if self._checksums is not None:
+            self._checksums[offset] = checksum_of(sources)
+
+    def load(self, offset: int, targets: list[memoryview]) -> None:
+        for at, target in _laid_out(offset, targets):
+            self.read(at, target)
+        if self._checksums is not None:
+            self._compare(offset, checksum_of(targets))
+
+    def check(self, offset: int, nbytes: int) -> None:
+        """Reads a block only to compare it with its checksum, if it has one."""
+        if self.has_checksum(offset):
+            self._compare(offset, checksum_of(self._staged(offset, nbytes)))
+
+    def has_checksum(self, offset: int) -> bool:
+        return self._checksums is not None and offset in self._checksums
+
+    def forget_checksums(self, offset: int, nbytes: int) -> None:
+        """For blocks that may be written unseen. Each gets a new one when it is next loaded or stored."""
+        for at in [at for at in self._checksums or () if offset <= at < offset + nbytes]:
+            del self._checksums[at]  # type: ignore[union-attr]
+
+    def _compare(self, offset: int, checksum: int) -> None:
+        assert self._checksums is not None
+        if self._checksums.setdefault(offset, checksum) != checksum:
+            raise ChangedBytesError
+
+    # --- Memory that direct I/O would refuse ---
+
+    def write_unaligned(self, lead: int, source: memoryview, block_bytes: int | None = None) -> None:
+        """Fills the region after its first ``lead`` bytes, as blocks of this size."""
+        block_bytes = block_bytes or self.nbytes
+        for offset in range(0, self.nbytes, block_bytes):
+            stop = min(offset + block_bytes, self.nbytes)
+            written = self._write_staged(offset, stop, lead, source)
+            if self._checksums is None:
+                deque(written, maxlen=0)
+            else:
+                self._checksums[offset] = checksum_of(written)
+
+    def _write_staged(self, start: int, stop: int, lead: int, source: memoryview) -> Iterator[memoryview]:
         staging = _staging_buffer()
-        while target:
-            skip = offset % PAGE
-            count = min(len(target), _STAGING_BYTES - skip)
-            self.read(offset - skip, staging[: round_up(skip + count, PAGE)])
-            target[:count] = staging[skip : skip + count]
-            offset, target = offset + count, target[count:]
+        for at in range(start, stop, _STAGING_BYTES):
+            part = staging[: stop - at]
+            _copy_overlap(part, at, source, lead)
+            self.write(at, part)
+            yield part
+
+    def read_unaligned(self, block: tuple[int, int], offset: int, target: memoryview) -> None:
+        """Reads from ``offset``, within the block that has this offset and size. A check reads all of it."""
+        start, nbytes = block
+        if not (is_checked := self.has_checksum(start)):
+            start = offset - offset % PAGE
+            nbytes = round_up(offset + len(target), PAGE) - start
+
+        def parts() -> Iterator[memoryview]:
+            for index, part in enumerate(self._staged(start, nbytes)):
+                _copy_overlap(target, offset, part, start + index * _STAGING_BYTES)
+                yield part
+
+        if is_checked:
+            self._compare(start, checksum_of(parts()))
+        else:
+            deque(parts(), maxlen=0)
+
+    def _staged(self, offset: int, nbytes: int) -> Iterator[memoryview]:
+        """Each part is good until the next is taken."""
+        staging = _staging_buffer()
+        for at in range(offset, offset + nbytes, _STAGING_BYTES):
+            part = staging[: offset + nbytes - at]
+            self.read(at, part)
+            yield part
+
+
+def _laid_out(offset: int, buffers: list[memoryview]) -> Iterator[tuple[int, memoryview]]:
+    return zip(itertools.accumulate(map(len, buffers), initial=offset), buffers, strict=False)
+
+
+def _copy_overlap(target: memoryview, target_at: int, source: memoryview, source_at: int) -> None:
+    first, last = max(target_at, source_at), min(target_at + len(target), source_at + len(source))
+    if first < last:
+        target[first - target_at : last - target_at] = source[first - source_at : last - source_at]
 
 
 def _staging_buffer() -> memoryview:
@@ -70,10 +148,13 @@ class DiskTier(Tier):
 
     name = "disk"
 
-    def __init__(self, folder: Path | None = None, budget: int | None = None) -> None:
+    def __init__(
+        self, folder: Path | None = None, budget: int | None = None, checksums: bool = False
+    ) -> None:
         super().__init__()
         self.folder = default_folder() if folder is None else folder
         self.budget = budget
+        self._checksums = checksums
         self._file: SpillFile | None = SpillFile(self.folder)
         self._extents = Extents()
         self._lock = threading.Lock()
@@ -96,7 +177,7 @@ class DiskTier(Tier):
         with self._lock:
             while self._freed:
                 self._extents.give(*self._freed.popleft())
-            region = DiskRegion(self._file, self._extents.take(nbytes), nbytes, self._freed)
+            region = DiskRegion(self._file, self._extents.take(nbytes), nbytes, self._freed, self._checksums)
             end = self._extents.end
             try:
                 self._check_budget(end)

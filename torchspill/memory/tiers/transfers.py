@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from threading import Lock
 
 from torchspill._gpu import Event
-from torchspill.memory.tiers.base import Region
+from torchspill.memory.tiers.disk import DiskRegion
 from torchspill.memory.tiers.history import Cargo, History, in_the_profiler
 
 _THREADS_EACH_WAY = 2
@@ -65,20 +65,20 @@ class Transfers:
     def start(
         self,
         cargo: Cargo,
-        region: Region,
+        region: DiskRegion,
         offset: int,
         buffers: list[memoryview],
         subject: object,
         after: Event | None,
     ) -> Transfer:
         """``after`` is the download that is still filling the buffers."""
-        move: Callable[[int, memoryview], None]
+        move: Callable[[int, list[memoryview]], None]
         if cargo.verb == "write":
             self.bytes_written += cargo.nbytes
-            threads, move = self._writers, region.write
+            threads, move = self._writers, region.store
         else:
             self.bytes_read += cargo.nbytes
-            threads, move = self._readers, region.read
+            threads, move = self._readers, region.load
         copy = functools.partial(_copy, move, offset, buffers, after, self.history, cargo)
         transfer = Transfer(copy, cargo, subject)
         with in_the_profiler(f"start {cargo.verb}", cargo.kind, cargo.name):
@@ -102,7 +102,7 @@ class Transfers:
 
 
 def _copy(
-    move: Callable[[int, memoryview], None],
+    move: Callable[[int, list[memoryview]], None],
     offset: int,
     buffers: list[memoryview],
     after: Event | None,
@@ -112,9 +112,7 @@ def _copy(
     if after is not None:
         after.synchronize()
     with history.transferring(cargo):
-        for buffer in buffers:
-            move(offset, buffer)
-            offset += len(buffer)
+        move(offset, buffers)
 
 
 def _run_and_report(transfer: Transfer, finished: SimpleQueue[Transfer]) -> None:

@@ -9,6 +9,7 @@ import weakref
 from torchspill import _libc
 from torchspill._sizes import MIB
 from torchspill.memory.tiers.disk import DiskRegion
+from torchspill.memory.tiers.host import HostRegion, HostTier
 
 _POLL_SECONDS = 0.005
 _IDLE_SECONDS = 3.0
@@ -16,27 +17,45 @@ _GROWTH_ALLOWED = 16 * MIB
 
 
 class Window:
-    """An address range that is unique from the start, and shows a disk region once it is asked to."""
+    """Fixed addresses, at which parts of a disk region can be shown in place of ``memory``."""
 
-    def __init__(self, nbytes: int) -> None:
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _libc.MAP_NORESERVE
-        self.address = _libc.map_memory(nbytes, _libc.PROT_NONE, flags)
-        self.nbytes = nbytes
+    def __init__(self, memory: HostRegion) -> None:
+        self.memory = memory
         self.region: DiskRegion | None = None
-        weakref.finalize(self, _libc.library().munmap, self.address, nbytes).atexit = False
+        self._shown: dict[int, int] = {}
+        # The sweeper must never drop pages that are no longer the file's.
+        self._lock = threading.Lock()
 
-    def show(self, region: DiskRegion) -> None:
+    @classmethod
+    def of_size(cls, nbytes: int) -> "Window":
+        return cls(HostTier(_libc.PAGE).reserve(nbytes))
+
+    def show(self, region: DiskRegion, offset: int, nbytes: int) -> None:
         """Reads come from the file, and writes go to it."""
         region.file.check_length()  # Touching a truncated map would kill the process.
-        if region is not self.region:
-            protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _libc.MAP_FIXED
-            _libc.map_memory(self.nbytes, protection, flags, self.address, region.file.fd, region.start)
-            self.region = region
+        region.forget_checksums(offset, nbytes)
+        with self._lock:
+            if offset not in self._shown:
+                flags, at = mmap.MAP_SHARED | _libc.MAP_FIXED, self.memory.address + offset
+                _libc.map_memory(nbytes, _libc.READ_WRITE, flags, at, region.file.fd, region.start + offset)
+                self.region, self._shown[offset] = region, nbytes
         _sweeper().watch(self)
+
+    def hide(self, offset: int) -> None:
+        with self._lock:
+            if offset in self._shown:
+                self.memory.renew(offset, self._shown.pop(offset))
+
+    def hide_all(self) -> None:
+        for offset in list(self._shown):
+            self.hide(offset)
+        self.region = None
 
     def drop_pages(self) -> None:
         """Harmless at any moment: the pages come back from the file when they are next touched."""
-        _libc.advise(self.address, self.nbytes, mmap.MADV_DONTNEED)
+        with self._lock:
+            for offset, nbytes in self._shown.items():
+                _libc.advise(self.memory.address + offset, nbytes, mmap.MADV_DONTNEED)
 
 
 class _Sweeper:
@@ -51,7 +70,7 @@ class _Sweeper:
         with self._lock:
             if not self._windows:
                 threading.Thread(target=self._run, name="torchspill-windows", daemon=True).start()
-            self._windows[window.address] = weakref.ref(window)
+            self._windows[window.memory.address] = weakref.ref(window)
             self._deadline = time.monotonic() + _IDLE_SECONDS
 
     def _run(self) -> None:

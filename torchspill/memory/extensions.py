@@ -1,0 +1,40 @@
+"""Teaches torch about paged tensors where it has no hook for a subclass. The guide lists each change."""
+
+import functools
+from typing import NoReturn
+
+from torch import Tensor
+
+from torchspill import _torch_private as private
+from torchspill import _torchscript
+from torchspill.errors import TorchspillError
+from torchspill.memory import activations
+from torchspill.memory.stateful import branching
+from torchspill.memory.stateful.paged import PagedTensor, alias_if_paged, share_on_assignment
+from torchspill.memory.stateful.parameter import PagedParameter
+from torchspill.memory.stateful.storage import storage_of
+
+
+@functools.cache
+def install() -> list[object]:
+    """For good, since paged tensors can outlive their manager. The cache keeps the kernels registered."""
+    private.accept_in_foreach(PagedTensor, PagedParameter)
+    private.accept_in_make_fx(PagedTensor, PagedParameter)
+    private.before_to_dlpack(alias_if_paged)
+    private.before_saved_tensor_hooks_are_forbidden(activations.step_aside)
+    private.trace_as_attribute_in_subgraphs(PagedTensor, "traceable_copy", _refuse_to_write)
+    _torchscript.refuse_to_save(
+        PagedTensor, "paged. Call manager.close() before you script or trace, or use torch.export."
+    )
+    return [
+        private.on_data_assignment(share_on_assignment),
+        private.intercept_for_wrappers(branching.ops(), branching.run),
+    ]
+
+
+def _refuse_to_write(tensor: Tensor) -> NoReturn:
+    raise TorchspillError(
+        f"A function that is given to torch.cond, flex_attention or the like changes the paged "
+        f"{storage_of(tensor).label} in place, but sees only a copy. "
+        "Return the new values, and assign them outside."
+    )
