@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 import torchspill
-from torchspill.memory import options
 from torchspill.ops import UtilsBuilder
 from torchspill.testing import DistributedTest
 
+from support import inside
 from support.containers import EXPECTED_VICTIMS, victims_of_a_forward_and_backward
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int16, torch.int32, torch.int64]
@@ -33,7 +33,7 @@ class TestEachRank(DistributedTest):
             assert victims_of_a_forward_and_backward(container_class, "cpu", "disk") == expected
 
     def test_auto_divides_the_host(self):
-        options.available_host_bytes = lambda: 1 << 40
+        inside.pretend_free_ram(pytest.MonkeyPatch(), 1 << 40)
 
         def share():
             return torchspill.Manager().stats().budget_bytes["cpu"] / (0.9 * 2**40)

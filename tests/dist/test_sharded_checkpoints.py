@@ -18,10 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torchspill
 from torchspill import load_checkpoint, save_checkpoint
-from torchspill.checkpoint import writing
 from torchspill.testing import DistributedTest
 
-from support import ROOT, assert_paged_within_budget, assert_same_bits, is_paged
+from support import ROOT, assert_paged_within_budget, assert_same_bits, inside, is_paged
 from support.sharded import Tied, seed_by_rank, shard, train, whole
 
 SPREADS = {"fsdp": shard, "ddp": DistributedDataParallel}
@@ -124,7 +123,7 @@ class Stages(DistributedTest):
         model, optimizer, _ = build(shard, "96KiB", seed=3)
         before, files = everything(model, optimizer), sorted(os.listdir(path))
 
-        def full(*args):
+        def full():
             raise OSError(errno.ENOSPC, "No space left on device")
 
         with (
@@ -132,7 +131,7 @@ class Stages(DistributedTest):
             pytest.raises(torchspill.TorchspillError, match="No space"),
         ):
             if rank == 1:
-                patch.setattr(writing.DataFile, "sync", full)
+                inside.instead_of_syncing_a_checkpoint(patch, full)
             save_checkpoint(path, model, optimizer)
         with pytest.raises(torchspill.TorchspillError, match="same path"):
             save_checkpoint(folder / f"apart-{rank}", model)
@@ -147,7 +146,7 @@ class Stages(DistributedTest):
         assert_same_bits(everything(model, optimizer), before)
 
         if rank == 1:
-            writing.DataFile.sync = lambda self: os.kill(os.getpid(), signal.SIGKILL)
+            inside.instead_of_syncing_a_checkpoint(patch, lambda: os.kill(os.getpid(), signal.SIGKILL))
         with contextlib.suppress(RuntimeError):
             save_checkpoint(path, model, optimizer)
 

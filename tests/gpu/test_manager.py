@@ -10,10 +10,9 @@ from torch import nn
 
 import torchspill
 from torchspill import BudgetError, Manager, TorchspillError
-from torchspill.memory.stateful.storage import storage_of
 
 from devices import DEVICE, THREE_TIERS, assert_matches, cuda, room_for
-from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, is_paged
+from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, inside, is_paged
 from support.manual import common_names, examples_of
 from support.models import MLP, Language
 from support.training import OPTIMIZERS, train
@@ -184,7 +183,7 @@ def test_an_rnn_that_was_flattened_gets_storages_of_its_own():
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(rnn.parameters()).detach(), rnn.parameters())
     expected = rnn(x := torch.randn(3, 64, device=DEVICE))[0].detach()
     torchspill.manage(rnn, THREE_TIERS)
-    assert len({storage_of(weight) for weight in rnn.parameters()}) == 4
+    assert inside.count_storages(rnn.parameters()) == 4
     assert_same_bits(rnn(x)[0], expected)
 
 

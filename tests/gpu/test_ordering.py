@@ -1,34 +1,31 @@
 """What only the simulated device can show: that each wait is needed, and that a step has no others."""
 
-import sys
-
 import pytest
 import torch
 
 import torchspill
 from torchspill import _gpu
-from torchspill.memory.stateful.storage import storage_of
 
 from devices import DEVICE, THREE_TIERS, assert_matches, cuda, forget_faults, train_on_several_streams
 from simulated import streams
-from support import assert_same_bits, paged
+from support import assert_same_bits, inside, paged
 from support.models import MLP
 from support.training import OPTIMIZERS, train
 
 
 def use_a_tensor_while_it_is_being_downloaded():
     manager, other_stream = torchspill.Manager(device=DEVICE), cuda.Stream()
-    tensor, gpu = paged(manager, torch.zeros(2048, device=DEVICE)), manager._pager.gpu
+    tensor = paged(manager, torch.zeros(2048, device=DEVICE))
 
-    def frame_after_adding_one():
+    def add_one_and(move):
         tensor.add_(1)
         other_stream.wait_stream(cuda.current_stream())
-        return storage_of(tensor).blocks[0].frame
+        move(manager, tensor)
 
-    gpu._write_back(frame_after_adding_one())
-    gpu.evict(frame_after_adding_one())
+    add_one_and(inside.start_download)
+    add_one_and(inside.evict_from_gpu)
     assert tensor.tolist() == [2] * 2048
-    gpu.evict(frame_after_adding_one())
+    add_one_and(inside.evict_from_gpu)
     with cuda.stream(other_stream):
         assert tensor.sum().item() == 3 * 2048
 
@@ -45,31 +42,10 @@ def test_with_every_wait_the_workloads_pass():
     run_workloads()
 
 
-@pytest.mark.parametrize(
-    ("owner", "wait", "caller"),
-    [
-        (streams.Stream, "wait_stream", "_upload"),
-        (streams.Stream, "wait_event", "_upload"),
-        (streams.Stream, "wait_event", "_await_upload"),
-        (streams.Stream, "wait_event", "pin"),
-        (streams.Stream, "wait_stream", "take_over"),
-        (streams.Stream, "wait_stream", "_download"),
-        (streams.Stream, "wait_event", "_retire"),
-        (streams.Event, "synchronize", "_copy"),
-        (streams.Event, "synchronize", "copy_out"),
-        (streams.Event, "synchronize", "_reclaim_oldest"),
-    ],
-)
-def test_without_a_wait_they_fail(owner, wait, caller, monkeypatch):
-    original, skipped = getattr(owner, wait), []
-
-    def unless_called_from_there(*arguments):
-        if sys._getframe(1).f_code.co_name != caller:
-            return original(*arguments)
-        skipped.append(caller)
-
+@pytest.mark.parametrize("wait", inside.GPU_WAITS, ids="-".join)
+def test_without_a_wait_they_fail(wait, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(owner, wait, unless_called_from_there)
+        skipped = inside.skip_gpu_wait(patch, streams, wait)
         with pytest.raises(AssertionError):
             run_workloads()
     assert skipped
@@ -104,31 +80,15 @@ def test_a_step_waits_for_no_device_and_makes_no_blocking_copy(budget):
 
 def test_uploads_and_disk_reads_start_before_they_are_needed(monkeypatch):
     manager = torchspill.manage(model := MLP(64, 40), {"cuda": "512KiB", "cpu": "512KiB"}, device=DEVICE)
-    optimizers, gpu, mover = (
-        OPTIMIZERS["adamw-fused"](model.parameters()),
-        manager._pager.gpu,
-        manager._pager.mover,
-    )
-    # The disk is made instant, so that what is counted does not depend on it.
-    mover.transfers.close()
+    optimizers = OPTIMIZERS["adamw-fused"](model.parameters())
+    inside.make_disk_instant(manager)  # So that what is counted does not depend on it.
     train(model, optimizers)
-    late_uploads, late_reads, fill, fetch = [], [], gpu._fill, mover.fetch
-
-    def fill_late(frame, block):
-        late_uploads.append(block.size)
-        fill(frame, block)
-
-    def fetch_late(block, read):
-        late_reads.append(block.size * read)
-        fetch(block, read=read)
-
-    monkeypatch.setattr(gpu, "_fill", fill_late)
-    monkeypatch.setattr(mover, "fetch", fetch_late)
+    seen = inside.watch_gpu_timing(monkeypatch, manager)
     before = manager.stats()
     train(model, optimizers, steps=2)
     after = manager.stats()
-    assert sum(late_uploads) < (after.bytes_uploaded - before.bytes_uploaded) / 10
-    assert sum(late_reads) < (after.bytes_read - before.bytes_read) / 10
+    assert sum(seen.late_uploads) < (after.bytes_uploaded - before.bytes_uploaded) / 10
+    assert sum(seen.late_reads) < (after.bytes_read - before.bytes_read) / 10
 
 
 def test_all_that_is_pinned_is_counted_and_given_back():

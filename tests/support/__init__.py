@@ -8,39 +8,14 @@ import textwrap
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from torchspill.memory.stateful.paged import PagedTensor
-from torchspill.memory.stateful.storage import storage_of
+from .inside import evict_all as evict_all
+from .inside import is_paged as is_paged
+from .inside import paged as paged
 
 THOROUGH = bool(os.environ.get("THOROUGH"))
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).resolve().parents[2]
-
-
-def is_paged(tensor):
-    """A wrapper whose values really are in blocks."""
-    return isinstance(tensor, PagedTensor) and storage_of(tensor).outside() is None
-
-
-def paged(manager, tensor):
-    """A paged copy of ``tensor``, with the same strides."""
-    holder = nn.ParameterList([nn.Parameter(tensor.detach().clone(), requires_grad=False)])
-    manager._tracker.adopt(holder, rename=True, spare_graphs=False)
-    return holder[0].data
-
-
-def evict_all(manager):
-    pager = manager._pager
-    with pager.exclusive():
-        pager.page_all_unshared()
-        for frame in [frame for frame in pager.gpu.residents if not frame.pins] if pager.gpu else ():
-            pager.gpu.evict(frame)
-        blocks = [b for storage in pager.storages for b in storage.blocks if b.tier == "cpu" and not b.pins]
-        for block in blocks:
-            pager.mover.evict(block)
-        for block in blocks:
-            pager.mover.settle(block)
 
 
 def ordinary(tensor):

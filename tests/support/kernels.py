@@ -7,8 +7,6 @@ import mmap
 import numpy as np
 import torch
 
-from torchspill import _libc
-
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 _GUARD_BYTES, _GUARD = 256, 0xA5
 
@@ -39,7 +37,7 @@ def at_a_cliff(tensor):
     size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = mmap.mmap(-1, size + mmap.PAGESIZE)
     end = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + size
-    assert _libc.library().mprotect(ctypes.c_void_p(end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=size - tensor.nbytes)
     return flat.view(tensor.shape).copy_(tensor).detach()
 

@@ -4,8 +4,12 @@ from support import python, result_of
 
 PRELUDE = """
     import json, os, random, resource, threading, torch, torchspill
-    from torchspill import _libc
-    from torchspill.memory.allocator import _arena
+    import psutil
+    from support import inside
+
+    def anonymous_bytes():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
 
     def manage_a_large_model(**options):
         model = torch.nn.Linear(4096, 4200)
@@ -16,9 +20,9 @@ PRELUDE = """
 USE = """
     earlier = torch.ones(1 << 20)
     manage_a_large_model(tune_allocator=False)
-    assert _arena.library is None
+    assert not inside.is_arena_installed()
     manager, _ = manage_a_large_model()
-    assert _arena.library is not None
+    assert inside.is_arena_installed()
     del earlier
 
     def churn(seed):
@@ -29,7 +33,7 @@ USE = """
                 tensor, value = live.pop(chance.randrange(12))
                 assert tensor.data_ptr() % 64 == 0 and tensor.min() == tensor.max() == value
             if number % 50 == 0:
-                manager._pager.allocator.trim()
+                inside.trim_heap(manager)
         finished.append(seed)
 
     finished = []
@@ -49,14 +53,14 @@ USE = """
     with torch.profiler.profile(profile_memory=True) as profile:
         torch.ones(1 << 20)
     assert max(event.cpu_memory_usage for event in profile.events()) == 4 << 20
-    before = _libc.resident_bytes()[0]
+    before = anonymous_bytes()
     held = [torch.ones(16 << 20) for _ in range(18)]
     del held
-    kept = [_libc.resident_bytes()[0] - before]
+    kept = [anonymous_bytes() - before]
     manager.close(discard=True)
-    before = _libc.resident_bytes()[0]
+    before = anonymous_bytes()
     torch.ones(50 << 20)
-    kept.append(_libc.resident_bytes()[0] - before)
+    kept.append(anonymous_bytes() - before)
     print(json.dumps([len(finished), faults, [nbytes >> 20 for nbytes in kept]]))
 """
 
@@ -70,5 +74,5 @@ def test_without_a_compiler_training_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHSPILL_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
-    program = "\n    manage_a_large_model()\n    print(json.dumps(_arena.library is None))"
+    program = "\n    manage_a_large_model()\n    print(json.dumps(not inside.is_arena_installed()))"
     assert result_of(python(PRELUDE + program)) is True

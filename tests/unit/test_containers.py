@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from torchspill.memory import HeapSTContainer, QueueSTContainer, StatefulTensor, TensorState
 
+from support import inside
 from support.containers import EXPECTED_VICTIMS, victims_of_a_forward_and_backward
 
 both = pytest.mark.parametrize("container_class", [QueueSTContainer, HeapSTContainer])
@@ -63,4 +64,4 @@ def test_against_a_sorted_list(container_class, uses, actions):
             entries.remove(victim)
             assert container.pop() is tensors[victim[0]]
         assert len(container) == len(entries) and container.empty() == (not entries)
-        assert len(getattr(container, "_heap", ())) <= 2 * len(tensors) + 1
+        assert inside.entries_kept_by(container) <= 2 * len(tensors) + 1

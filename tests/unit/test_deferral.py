@@ -4,7 +4,6 @@ import copy
 import errno
 import gc
 import io
-import os
 import signal
 import threading
 import weakref
@@ -18,15 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchspill
 from torchspill import SpillError
-from torchspill.memory.stateful import elementwise
 
-from support import assert_same_bits, evict_all, ordinary
+from support import assert_paged_within_budget, assert_same_bits, evict_all, inside, ordinary
 from support.models import MLP
 from support.training import OPTIMIZERS, assert_matches, train
-
-
-def waiting(manager):
-    return len(manager._pager.deferrals)
 
 
 def stepped(optimizer="adamw-fused", steps=2, budget="192KiB", **shape):
@@ -39,7 +33,7 @@ def stepped(optimizer="adamw-fused", steps=2, budget="192KiB", **shape):
         optimizers = OPTIMIZERS[optimizer](list(model.parameters()))
         train(model, optimizers, steps)
         pairs.append((model, optimizers[0]))
-    assert waiting(manager)
+    assert inside.count_deferred_ops(manager)
     return *pairs, manager
 
 
@@ -80,25 +74,25 @@ def test_zeroing_gradients_in_place_costs_no_traffic():
 @pytest.mark.parametrize("options", [{}, {"foreach": False}, {"norm_type": "inf"}, {"norm_type": 1}])
 @pytest.mark.sampled(2)
 def test_clipping_and_stepping_move_nothing(backward_calls, options):
-    def program(model):
-        optimizer, norms = torch.optim.AdamW(model.parameters(), fused=True), []
+    def program(model, bytes_read):
+        optimizer, norms, moved = torch.optim.AdamW(model.parameters(), fused=True), [], []
+        torch.manual_seed(1)
         for _ in range(3):
             for _ in range(backward_calls):
                 model.loss().backward()
-            before = manager_of(model)
+            before = bytes_read()
             norms.append(clip_grad_norm_(model.parameters(), 0.01, **options))
             optimizer.step()
-            moved.append(before and manager_of(model).bytes_read - before.bytes_read)
+            moved.append(bytes_read() - before)
             optimizer.zero_grad()
-        return norms
+        return norms, moved
 
-    def manager_of(model):
-        entry = torchspill.memory.hooks._listener_of(model)
-        return entry and entry.owner().stats()
-
-    moved = []
-    assert_matches(lambda: MLP(depth=24), program, budget="256KiB")
-    first, _, last = moved[3:]
+    model = copy.deepcopy(plain := MLP(depth=24))
+    manager = torchspill.manage(model, budget="256KiB")
+    expected, _ = program(plain, lambda: 0)
+    norms, (first, _, last) = program(model, lambda: manager.stats().bytes_read)
+    assert_paged_within_budget(manager)
+    assert_same_bits([norms, model.state_dict()], [expected, plain.state_dict()])
     # The last figure is a read ahead for the next pass.
     assert first > 24 * 96 * 96 * 4 / 2 and last <= 256 * 1024 / 4
 
@@ -160,7 +154,7 @@ def test_resident_and_close_see_it_updated():
         model[4].weight.mul_(1)
     with manager.resident(model[0].bias):
         assert model[0].bias.detach().numpy().tobytes() == plain[0][0].bias.detach().numpy().tobytes()
-        assert waiting(manager)
+        assert inside.count_deferred_ops(manager)
     manager.close()
     assert type(model[2].weight) is nn.Parameter and stale_view.shape == (96,)
     assert_same_bits(saved_by_torch(model, optimizer), saved_by_torch(*plain))
@@ -169,7 +163,7 @@ def test_resident_and_close_see_it_updated():
 def test_updates_run_before_resident_takes_their_room():
     (plain, _), (model, _), manager = stepped(depth=8)
     with manager.resident(model[0], model[2], model[4]):
-        assert not waiting(manager)
+        assert not inside.count_deferred_ops(manager)
         assert_same_bits(model(torch.ones(3, 96)), plain(torch.ones(3, 96)))
 
 
@@ -177,7 +171,7 @@ def test_close_can_discard_them():
     _, (model, _), manager = stepped()
     before = manager.stats().bytes_read
     manager.close(discard=True)
-    assert not waiting(manager) and manager.stats().bytes_read == before
+    assert not inside.count_deferred_ops(manager) and manager.stats().bytes_read == before
     with pytest.raises(torchspill.TorchspillError, match=r"'0\.weight' was dropped"):
         model[0].weight.sum()
 
@@ -297,20 +291,12 @@ def test_a_norm_that_was_taken_ahead_is_dropped_by_a_change(change):
     assert_same_bits(*norms)
 
 
-@pytest.mark.parametrize("call", ["pwritev", "preadv"])
+@pytest.mark.parametrize("verb", ["write", "read"])
 @pytest.mark.parametrize("working", [0, 7, 30])
-def test_an_update_that_fails_goes_on_where_it_stopped(call, working, monkeypatch):
+def test_an_update_that_fails_goes_on_where_it_stopped(verb, working, monkeypatch):
     plain, paged, _ = stepped(width=160, depth=4, budget="256KiB")
-    move, left = getattr(os, call), [working]
-
-    def fail(*args):
-        left[0] -= 1
-        if left[0] < 0:
-            raise OSError(errno.EIO, "Input/output error")
-        return move(*args)
-
     with monkeypatch.context() as patch:
-        patch.setattr(os, call, fail)
+        inside.fail_disk(patch, verb, OSError(errno.EIO, "Input/output error"), after=working)
         with pytest.raises(SpillError):
             paged[0].loss()
     assert_same_bits(saved_by_torch(*paged), saved_by_torch(*plain))
@@ -319,11 +305,7 @@ def test_an_update_that_fails_goes_on_where_it_stopped(call, working, monkeypatc
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_full_disk_does_not_stop_an_updated_save(steps, monkeypatch):
     plain, paged, _ = stepped(steps=steps)
-
-    def full(*args):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(os, "pwritev", full)
+    inside.fail_disk(monkeypatch, "write", OSError(errno.ENOSPC, "No space left on device"))
     assert_same_bits(saved_by_torch(*paged), saved_by_torch(*plain))
 
 
@@ -335,7 +317,7 @@ def test_dropping_the_model_frees_what_was_waiting_without_a_collection():
         weight = weakref.ref(paged[0][0].weight)
         del paged
         assert weight() is None
-        assert not waiting(manager) and manager.ledger.total() == 0
+        assert not inside.count_deferred_ops(manager) and manager.ledger.total() == 0
     finally:
         gc.enable()
 
@@ -369,7 +351,7 @@ def test_old_gradients_go_before_new_ones_come():
         optimizer.step()
         samples.append(head[0].weight.grad[:12].clone())
         optimizer.zero_grad()
-    assert waiting(manager)
+    assert inside.count_deferred_ops(manager)
 
 
 def test_no_norm_is_taken_of_values_that_are_behind():
@@ -382,9 +364,8 @@ def test_no_norm_is_taken_of_values_that_are_behind():
         gradient.norm()
         weight.sub_(gradient)
         gradient.add_(net[2].weight.detach())
-        manager._pager.mover.limit //= 64  # So that the first of the two runs outside the budget.
-        weight.tolist()
-        manager._pager.mover.limit *= 64
+        with inside.budget_divided(manager, 64):  # So that the first of the two runs outside the budget.
+            weight.tolist()
         manager.manage(model)
         norms.append(gradient.norm())
     assert_same_bits(*norms)
@@ -392,17 +373,14 @@ def test_no_norm_is_taken_of_values_that_are_behind():
 
 def test_two_interrupts_do_not_repeat_a_slice(monkeypatch):
     plain, paged, _ = stepped()
-    run_slice = elementwise.run_slice
 
-    def interrupted(*args):
-        result = run_slice(*args)
+    def interrupt_twice():
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
-        return result
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(elementwise, "run_slice", interrupted)
+        inside.after_each_slice(patch, interrupt_twice)
         paged[0].loss()
     signal.signal(signal.SIGINT, previous)
     paged[0].loss()

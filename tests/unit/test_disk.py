@@ -9,68 +9,43 @@ import os
 import resource
 import signal
 import subprocess
-import threading
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import torchspill
 from torchspill import BudgetError, Manager, SpillError, TorchspillError
-from torchspill.memory.tiers import folder
-from torchspill.memory.tiers.extents import Extents
 
-from support import KIB, assert_same_bits, evict_all, is_paged, paged, python, result_of
+from support import KIB, assert_same_bits, evict_all, inside, is_paged, paged, python, result_of
 from support.models import MLP
 from support.training import assert_matches, train
 
 
-def spill_fd(manager):
-    return manager._pager.mover.disk._file.fd
-
-
-@given(st.lists(st.one_of(st.integers(1, 9), st.integers(-20, -1))))
-def test_extents_never_overlap_and_all_come_back(actions):
-    extents, taken = Extents(), []
-    for action in actions:
-        if action > 0:
-            taken.append((extents.take(action), action))
-        elif taken:
-            extents.give(*taken.pop(action % len(taken)))
-        cells = [cell for start, size in taken for cell in range(start, start + size)]
-        assert len(set(cells)) == len(cells) and extents.end == max(cells, default=-1) + 1
-    for extent in taken:
-        extents.give(*extent)
-    assert extents.end == 0
-
-
 def test_the_file_is_unnamed_private_and_direct(tmp_path):
     _, manager = assert_matches(MLP, spill_dir=tmp_path / "made" / "here")
-    status = os.fstat(spill_fd(manager))
+    status = os.fstat(inside.spill_fd(manager))
     assert status.st_nlink == 0 and status.st_mode & 0o077 == 0 and not os.listdir(tmp_path / "made" / "here")
-    assert not os.get_inheritable(spill_fd(manager))
-    assert manager.stats().direct_io == bool(fcntl.fcntl(spill_fd(manager), fcntl.F_GETFL) & os.O_DIRECT)
+    assert not os.get_inheritable(inside.spill_fd(manager))
+    assert manager.stats().direct_io == bool(
+        fcntl.fcntl(inside.spill_fd(manager), fcntl.F_GETFL) & os.O_DIRECT
+    )
 
 
 def test_buffered_where_direct_io_is_refused(monkeypatch):
-    write = os.pwritev
-
-    def refuse_direct(fd, *args):
+    def refuse_direct(write, fd, *args):
         if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
             raise OSError(errno.EINVAL, "Invalid argument")
         return write(fd, *args)
 
-    monkeypatch.setattr(os, "pwritev", refuse_direct)
+    inside.intercept_disk(monkeypatch, "write", refuse_direct)
     _, manager = assert_matches(MLP)
     assert not manager.stats().direct_io and "buffered" in manager.report()
 
 
 def test_partial_transfers_are_continued(monkeypatch):
-    for name in ("pwritev", "preadv"):
-        move = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda fd, buffers, at, move=move: move(fd, [buffers[0][:4096]], at))
+    for verb in ("write", "read"):
+        inside.intercept_disk(monkeypatch, verb, lambda move, fd, buffer, at: move(fd, buffer[:4096], at))
     assert_matches(MLP, budget="512KiB")
 
 
@@ -86,14 +61,16 @@ def test_a_folder_in_ram_gets_a_warning_and_is_not_the_default(monkeypatch, tmp_
     with pytest.warns(UserWarning, match="link is in RAM"):
         Manager("1MiB", spill_dir=tmp_path / "link")
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/shm")
-    assert not folder.is_in_ram(folder.default_folder())
+    assert not inside.is_default_spill_folder_in_ram()
 
 
 @contextlib.contextmanager
 def file_size_limit(manager):
     """The operating system itself refuses to let the file grow."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (os.fstat(spill_fd(manager)).st_size + 100 * KIB, before[1]))
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (os.fstat(inside.spill_fd(manager)).st_size + 100 * KIB, before[1])
+    )
     try:
         yield
     finally:
@@ -101,21 +78,14 @@ def file_size_limit(manager):
 
 
 @contextlib.contextmanager
-def failing(name, error, background_only=False):
-    move = getattr(os, name)
-
-    def fail(*args):
-        if background_only and threading.current_thread() is threading.main_thread():
-            return move(*args)
-        raise error
-
+def failing(verb, error, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, name, fail)
+        inside.fail_disk(patch, verb, error, **options)
         yield
 
 
 def no_space(manager):
-    return failing("pwritev", OSError(errno.ENOSPC, "No space left on device"))
+    return failing("write", OSError(errno.ENOSPC, "No space left on device"))
 
 
 @pytest.mark.parametrize("full_disk", [file_size_limit, no_space])
@@ -143,7 +113,7 @@ def test_an_error_says_that_an_update_is_half_done(manager):
     tensor = paged(manager, torch.ones(300_000))
     evict_all(manager)
     full = OSError(errno.ENOSPC, "No space left")
-    with failing("pwritev", full), pytest.raises(SpillError, match="add_ had already changed part of the"):
+    with failing("write", full), pytest.raises(SpillError, match="add_ had already changed part of the"):
         tensor.add_(1)
 
 
@@ -165,11 +135,11 @@ def test_the_disk_budget_is_a_cap(tmp_path):
     assert manager.stats().peak_bytes["disk"] <= 600 * KIB
 
 
-@pytest.mark.parametrize("name", ["preadv", "pwritev"])
+@pytest.mark.parametrize("verb", ["read", "write"])
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), MemoryError("of any kind")])
-def test_a_background_error_reaches_the_training_thread(name, error, tmp_path):
+def test_a_background_error_reaches_the_training_thread(verb, error, tmp_path):
     model, manager = assert_matches(lambda: MLP(depth=12), budget="512KiB", spill_dir=tmp_path)
-    with failing(name, error, background_only=True), pytest.raises(SpillError, match=str(tmp_path)):
+    with failing(verb, error, background_only=True), pytest.raises(SpillError, match=str(tmp_path)):
         train(model)
     assert manager.stats().pinned_bytes == 0
     assert len(train(model)) == 6
@@ -180,7 +150,7 @@ def test_a_truncated_file_is_an_error_and_never_zeros(written_again, tmp_path):
     manager = Manager("64KiB", spill_dir=tmp_path)
     first, last = (paged(manager, torch.ones(5000)) for _ in range(2))
     evict_all(manager)
-    os.ftruncate(spill_fd(manager), 4096)
+    os.ftruncate(inside.spill_fd(manager), 4096)
     if written_again:
         last.fill_(2)
         evict_all(manager)

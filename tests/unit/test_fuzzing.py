@@ -1,7 +1,6 @@
 """Any change to what we parse of a file gives a FormatError or a harmless load, and nothing else."""
 
 import copy
-import hashlib
 import json
 import shutil
 
@@ -14,15 +13,13 @@ from safetensors.torch import load_file, save_file
 
 import torchspill
 from torchspill import FormatError
-from torchspill.checkpoint import manifest
-from torchspill.hf.weights import _shard_names
 from torchspill.quant import load_safetensors, save_safetensors
-from torchspill.quant.files.safetensors import METADATA_KEY
 
-from support import assert_same_bits
+from support import assert_same_bits, inside
 from support.models import MLP
 from support.training import OPTIMIZERS, train
 
+METADATA_KEY = "torchspill.quantized"
 WORDS = st.sampled_from(["", "..", "/", "float64", "int4", "Q8_0", "Tensor", "QTensor", "ScaledTensor", "\0"])
 NUMBERS = st.integers(-2, 130) | st.sampled_from([2**31, 2**63, 2**70, 0.5, float("nan")])
 VALUES = st.recursive(
@@ -70,12 +67,7 @@ def files(tmp_path_factory):
 @settings(max_examples=300)
 @given(st.data())
 def test_a_checkpoints_manifest(files, data):
-    whole, trailer = (files / "whole" / ".metadata").read_bytes(), manifest._TRAILER
-    length, _, magic = trailer.unpack(whole[-trailer.size :])
-    text = json.dumps(changed(json.loads(whole[-trailer.size - length : -trailer.size]), data)).encode()
-    (files / "changed" / ".metadata").write_bytes(
-        text + trailer.pack(len(text), hashlib.sha256(text).digest(), magic)
-    )
+    inside.write_manifest(files / "changed", changed(inside.read_manifest(files / "whole"), data))
     model = MLP(8, 1)
     before = copy.deepcopy(model.state_dict())
     try:
@@ -105,7 +97,7 @@ def test_an_index_of_shards(files, data):
     path = files / "index.json"
     path.write_text(json.dumps(changed({"weight_map": {"a": "one", "b": "two"}}, data)))
     try:
-        names = _shard_names(path)
+        names = inside.shard_names(path)
     except FormatError as error:
         assert path.name in str(error)
     else:

@@ -15,7 +15,7 @@ from torch import nn, optim
 import torchspill
 from torchspill import BudgetError, Manager, TorchspillError
 
-from support import KIB, assert_same_bits, evict_all, is_paged, paged, python, result_of
+from support import KIB, assert_same_bits, evict_all, inside, is_paged, paged, python, result_of
 from support.models import MLP, MODELS
 from support.training import assert_matches, train
 
@@ -109,7 +109,7 @@ def test_close_refuses_what_would_not_fit(manager, monkeypatch):
     model = MLP(depth=24)
     expected = copy.deepcopy(model.state_dict())
     manager.manage(model)
-    monkeypatch.setattr("torchspill.memory.manager.available_host_bytes", lambda: 100 * KIB)
+    inside.pretend_free_ram(monkeypatch, 100 * KIB)
     with pytest.raises(BudgetError, match="discard=True"):
         manager.close()
     assert all(map(is_paged, model.parameters()))

@@ -1,6 +1,5 @@
 """`torchspill plan`, against real runs."""
 
-import importlib
 import json
 import re
 
@@ -12,7 +11,7 @@ from torchspill._sizes import parse_size
 from torchspill.cli import main
 from torchspill.hf.estimate import estimate_step
 
-from support import MIB
+from support import MIB, inside
 from support.models import Language
 from support.training import train
 
@@ -51,7 +50,7 @@ def test_the_least_budget_works_and_little_less_does(family, tmp_path):
 
 
 def test_the_command(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("torchspill.cli.plan"), "_SECONDS_OF_A_MEASUREMENT", 0.01)
+    inside.shorten_the_plans_measurements(monkeypatch)
     Language("llama", **SIZES).net.config.save_pretrained(tmp_path)
 
     state = estimate_step(str(tmp_path), 1024, None, False).state

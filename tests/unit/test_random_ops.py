@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import torchspill
-from torchspill.memory import TensorState
 
-from support import KIB, THOROUGH, assert_same_bits, evict_all, paged
+from support import KIB, THOROUGH, assert_same_bits, evict_all, inside, paged
 
 BUDGET = 96 * KIB
 VIEWS = [
@@ -59,7 +58,7 @@ class PagedBesideOrdinary(RuleBasedStateMachine):
         self.pairs = []
         for seed in range(6):
             self.add(70, 90, seed)
-        self.manager._pager.begin_pass("pass", trains=False)  # From here on, ops can be deferred.
+        inside.begin_pass(self.manager)  # From here on, ops can be deferred.
 
     def pick(self, which):
         return self.pairs[which % len(self.pairs)]
@@ -117,20 +116,16 @@ class PagedBesideOrdinary(RuleBasedStateMachine):
 
     @rule()
     def read_everything_as_a_pass(self):
-        self.manager._pager.begin_pass("pass", trains=False)
+        inside.begin_pass(self.manager)
         for wrapper, tensor in self.pairs:
             assert_same_bits(wrapper, tensor)
             assert wrapper.stride() == tensor.stride()
 
     @invariant()
     def ledger_is_right(self):
-        ledger, stats, pager = self.manager.ledger, self.manager.stats(), self.manager._pager
-        blocks = [block for storage in pager.storages for block in storage.blocks]
-        for tier in ("cpu", "disk"):
-            assert ledger.total(tier) == sum(block.size for block in blocks if block.tier == tier)
-        assert ledger.total("cpu") + pager.mover.host.pooled_bytes == stats.used_bytes["cpu"]
-        assert ledger.total(state=TensorState.COMPUTE) == stats.pinned_bytes == 0
-        assert stats.peak_bytes["cpu"] <= BUDGET
+        inside.assert_ledger_matches_blocks(self.manager)
+        stats = self.manager.stats()
+        assert stats.pinned_bytes == 0 and stats.peak_bytes["cpu"] <= BUDGET
 
     def teardown(self):
         if hasattr(self, "pairs"):

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 import sys
 import time
@@ -13,9 +12,8 @@ import torch
 from torch import nn
 
 import torchspill
-from torchspill import _progress
 
-from support import KIB
+from support import KIB, inside
 from support.models import MLP, Language
 from support.training import train
 
@@ -30,8 +28,7 @@ def with_a_hostile_name():
 
 @pytest.fixture
 def slow_disk(monkeypatch):
-    read = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: time.sleep(0.002) or read(*args))
+    inside.before_disk(monkeypatch, "read", lambda: time.sleep(0.002))
 
 
 def test_the_report_says_what_was_waited_for_and_what_would_help(slow_disk):
@@ -76,11 +73,9 @@ def test_the_timeline_is_one_step_and_names_stay_text(slow_disk, tmp_path):
     assert not {"script", "b", "link", "img"} & set(page.tags) and not {"src", "href"} & page.attributes
     assert page.tags.count("polygon") >= 4 and "The budget" in page.texts
     assert any(text.startswith(f"read parameter {HOSTILE + '.weight'!r}") for text in page.texts)
-    step = manager._pager.timeline.last_step()
-    shown = sum(each.cargo.nbytes for each in step.transfers if each.cargo.verb == "read")
-    assert shown == pytest.approx(reads[-2] - reads[-3], rel=0.1) and step.stalls
-    in_ram = [sum(n for (tier, _), n in sample.held.items() if tier == "cpu") for sample in step.samples]
-    assert 64 * KIB < max(in_ram) <= 128 * KIB
+    step = inside.last_step(manager)
+    assert step.bytes_read == pytest.approx(reads[-2] - reads[-3], rel=0.1) and step.stalls
+    assert 64 * KIB < max(step.bytes_in_ram) <= 128 * KIB
 
 
 def test_evaluation_is_no_part_of_a_step_but_is_shown_if_there_is_none():
@@ -91,7 +86,7 @@ def test_evaluation_is_no_part_of_a_step_but_is_shown_if_there_is_none():
             for _ in range(20):
                 model.loss()
         train(model, steps=steps)
-        return sum(each.cargo.nbytes for each in manager._pager.timeline.last_step().transfers)
+        return inside.last_step(manager).bytes_moved
 
     weights = manager.stats().managed_bytes["parameter"]
     assert 0 < bytes_shown(steps=0) < 2 * weights < bytes_shown(steps=2) < 20 * weights
@@ -128,7 +123,7 @@ def test_long_work_shows_progress_only_on_a_terminal(is_terminal, monkeypatch, t
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(_progress, "_SECONDS_UNTIL_SHOWN", 0)
+    inside.show_progress_at_once(monkeypatch)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("TORCHSPILL_KERNELS", "reference")
     model = torchspill.hf.from_pretrained(tmp_path, torchspill.Manager("256KiB"))

@@ -7,6 +7,7 @@ from support import python, result_of
 PRELUDE = """
     import gc, json, torch, torchspill
     from torch import nn
+    from support import inside
     from support.models import Language
     from support.training import train
     torch.set_num_threads(1)
@@ -57,7 +58,7 @@ LOAD_TO_SAVE = """
     Language("llama").loss().backward()
     manager = torchspill.Manager("32MiB")
     gc.collect()
-    manager._pager.allocator.trim()
+    inside.trim_heap(manager)
     restart_peak()
     before = status("VmRSS")
 

@@ -7,9 +7,8 @@ import torch
 
 import torchspill
 from torchspill.memory import HeapSTContainer, QueueSTContainer
-from torchspill.memory.mover import Mover
-from torchspill.memory.tiers.spill_file import SpillFile
 
+from support import inside
 from support.models import MLP, MODELS
 from support.training import OPTIMIZERS, train
 
@@ -49,23 +48,12 @@ def test_evaluation_does_not_replace_the_training_schedule():
 
 def test_reads_are_prefetched_and_writes_start_early(monkeypatch):
     _, step = warmed_up(MLP(depth=24))
-    on_demand, early, threads = [], [], set()
-    fetch, write_back_early, transfer = Mover.fetch, Mover.write_back_early, SpillFile._transfer
-
-    def spy_on_fetch(self, block, *, read):
-        on_demand.append(block.size * (read and block.stored))
-        fetch(self, block, read=read)
-
-    monkeypatch.setattr(Mover, "fetch", spy_on_fetch)
-    monkeypatch.setattr(
-        Mover, "write_back_early", lambda s, b: (early.append(b.size), write_back_early(s, b))
-    )
-    monkeypatch.setattr(
-        SpillFile, "_transfer", lambda *a: (threads.add(threading.current_thread().name), transfer(*a))
-    )
+    seen, threads = inside.watch_disk_timing(monkeypatch), set()
+    for verb in ("read", "write"):
+        inside.before_disk(monkeypatch, verb, lambda: threads.add(threading.current_thread().name))
     read, written = step("bytes_read", "bytes_written")
-    assert sum(on_demand) < 0.25 * read
-    assert sum(early) > 0.8 * written
+    assert sum(seen.late_reads) < 0.25 * read
+    assert sum(seen.early_writes) > 0.8 * written
     assert {name.split("_")[0] for name in threads} >= {"torchspill-read", "torchspill-write"}
 
 
@@ -74,7 +62,7 @@ def test_the_heap_reads_less_than_the_queue():
     for eviction, container in (("heap", HeapSTContainer), ("queue", QueueSTContainer)):
         manager, step = warmed_up(MLP(depth=24), eviction=eviction, budget="3MiB")
         (traffic[eviction],) = step("bytes_read")
-        assert type(manager._pager.mover.residents.victims) is container
+        assert inside.eviction_container_class(manager) is container
     assert 0 < traffic["heap"] < 0.8 * traffic["queue"]
 
 

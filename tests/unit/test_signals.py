@@ -9,7 +9,7 @@ import torch
 
 import torchspill
 
-from support import assert_same_bits, paged
+from support import assert_same_bits, inside, paged
 from support.models import MLP
 from support.training import train
 
@@ -66,7 +66,7 @@ def test_a_handler_runs_between_ops(on_alarm, manager):
 def test_a_handler_that_waited_has_autograd(on_alarm, manager, monkeypatch):
     tensor, seen = paged(manager, torch.zeros(3000)), []
     on_alarm(lambda *_: seen.append(torch.ones(1, requires_grad=True).mul(2).requires_grad))
-    monkeypatch.setattr(manager._pager, "prepare", lambda: signal.raise_signal(signal.SIGALRM))
+    inside.at_the_start_of_each_op(monkeypatch, manager, lambda: signal.raise_signal(signal.SIGALRM))
     tensor += 1
     assert seen and all(seen)
 

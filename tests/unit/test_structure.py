@@ -1,9 +1,15 @@
-"""Imports point one way, and private torch APIs stay in one module."""
+"""Imports point one way, private torch APIs stay in one module, and so does what tests know of the inside."""
 
 import ast
 import graphlib
+import importlib
+import importlib.util
+import inspect
 import re
 from pathlib import Path
+
+import pytest
+from torch import nn
 
 from support import ROOT
 
@@ -58,3 +64,120 @@ def test_only_one_module_names_a_private_part_of_torch():
     private = re.compile(r"\btorch(\.\w+)*(\.| import )_[A-Za-z]")
     found = [path.name for path in ROOT.glob("torchspill/**/*.py") if private.search(path.read_text())]
     assert found == ["_torch_private.py"]
+
+
+# What a file under tests/ may name beside the public API. All else goes through support/inside.py.
+PARTS_UNDER_TEST = {
+    "unit/test_planner.py": ["memory.planner", "memory.schedule", "memory.stateful.blocks.Mode"],
+    "unit/test_slicing.py": ["memory.stateful.slicing"],
+    "unit/test_extents.py": ["memory.tiers.extents"],
+    "unit/test_plan.py": ["_sizes", "hf.estimate"],
+    "unit/test_budget.py": ["_sizes", "_host_memory", "memory.budget", "memory.policies"],
+    "unit/test_checkpoints.py": ["checkpoint.boxes"],
+    # Kernels, their builders, and the table of formats.
+    "conftest.py": ["ops.native", "ops.toolchain"],
+    "support/blocks.py": ["quant.formats"],
+    "unit/ops/test_builder.py": ["ops.builder", "ops.native", "ops.toolchain", "_library", "_loaded"],
+    "unit/ops/test_byte_cast.py": ["_get_arch_info"],
+    "unit/ops/test_rms_norm.py": ["ops.native"],
+    "unit/quant/test_codecs.py": ["quant.formats"],
+    "unit/quant/test_files.py": ["quant.scaled"],
+    "unit/quant/test_qtensor.py": ["quant.formats", "quant.scaled"],
+    "gpu/compile_kernels.py": ["ops.cuda_builder"],
+    "gpu/test_kernels.py": [
+        "ops.cublas",
+        "ops.native",
+        "quant.blocks",
+        "quant.formats",
+        "_ELEMENTS_OF_A_TILE",
+    ],
+    # The simulated GPU stands in for what these call.
+    "gpu/test_ordering.py": ["_gpu"],
+    "gpu/simulated/__init__.py": ["_gpu", "ops.cuda_builder"],
+    "gpu/simulated/kernels.py": ["ops.builder", "ops.cuda_builder", "ops.kernels"],
+    "gpu/simulated/memory.py": ["ops.build_cache", "ops.toolchain"],
+}
+# These are not pure parts, and belong in support/inside.py.
+STILL_TO_MOVE = {
+    "unit/test_budget.py": ["memory.options.available_host_bytes"],
+    "unit/test_checkpoints.py": ["checkpoint.save", "checkpoint.trees", "checkpoint.writing", "_CHUNK_BYTES"],
+}
+
+
+def private_attributes():
+    """Those that the package defines, but for torch's own and the one that the manual offers."""
+    source = "\n".join(path.read_text() for path in ROOT.glob("torchspill/**/*.py"))
+    defined = re.findall(r"(?:\bself\.|\bdef |\bclass |^ {0,4})(_[A-Za-z]\w*)", source, re.MULTILINE)
+    return set(defined) - {*dir(nn.Module()), "_quantizable_buffers"}
+
+
+PRIVATE_ATTRIBUTES = private_attributes()
+
+
+def is_internal(dotted):
+    """Whether the name leads through something that its module does not export."""
+    owner = importlib.import_module("torchspill")
+    for name in dotted.split("."):
+        if not inspect.ismodule(owner) or name.startswith("__") or dotted in ("cli", "cli.main"):
+            break
+        if name not in getattr(owner, "__all__", ()):
+            # What does not exist is only text, such as an op's name.
+            is_package = hasattr(owner, "__path__")
+            return hasattr(owner, name) or bool(
+                is_package and importlib.util.find_spec(f"{owner.__name__}.{name}")
+            )
+        owner = getattr(owner, name)
+    return False
+
+
+def insides_named_in(source):
+    """By text, since tests also hold programs and patch targets in strings."""
+    imports = re.compile(r"from (torchspill[\w.]*) import (\([^)]*\)|[\w, ]+)")
+    source = imports.sub(
+        lambda found: " ".join(f"{found[1]}.{name}" for name in re.findall(r"(\w+)(?: as \w+)?", found[2])),
+        source,
+    )
+    modules = re.compile(r"(?<![\w.])torchspill\.(\w[\w.]*)")
+    named = set(filter(is_internal, modules.findall(source)))
+    source = re.sub(r"\b(?:self|super\(\))\.\w+|\btorch(?:\.\w+)+", "", source)  # Theirs, not ours.
+    named |= (
+        set(re.findall(r"""(?:\.|attr\([\w.]+, ["'])(_\w+)""", modules.sub("", source))) & PRIVATE_ATTRIBUTES
+    )
+    # That the spill file is moved by these calls is a detail too.
+    return named | set(re.findall(r"\b(?:preadv|pwritev)\b", source))
+
+
+def test_tests_reach_the_inside_through_one_module():
+    found = []
+    for path in sorted(ROOT.glob("tests/**/*.py")):
+        name = path.relative_to(ROOT / "tests").as_posix()
+        if name not in ("support/inside.py", "unit/test_structure.py"):
+            allowed = tuple(
+                f"{part}." for table in (PARTS_UNDER_TEST, STILL_TO_MOVE) for part in table.get(name, ())
+            )
+            found += [
+                (name, each)
+                for each in insides_named_in(path.read_text())
+                if not f"{each}.".startswith(allowed)
+            ]
+    assert not found, "Use the public API, or add a function to tests/support/inside.py."
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("from torchspill.memory import Ledger, budget as b", {"memory.budget"}),
+        ("from torchspill import (\n    Manager,\n    _sizes,\n)", {"_sizes"}),
+        ("import torchspill.checkpoint.save", {"checkpoint.save"}),
+        ('patch.setattr("torchspill.memory.budget.parse_budget", f)', {"memory.budget.parse_budget"}),
+        ("self.manager.PRIVATE.close()", {"PRIVATE"}),
+        ('getattr(manager, "PRIVATE")', {"PRIVATE"}),
+        ('patch.setattr(os, "pwritev", f)', {"pwritev"}),
+        ("torchspill.nn.Linear(1, 1)._buffers, self.PRIVATE, torchspill.Manager.close", set()),
+    ],
+)
+def test_each_way_to_the_inside_is_seen(source, expected):
+    private = min(PRIVATE_ATTRIBUTES)
+    assert insides_named_in(source.replace("PRIVATE", private)) == {
+        name.replace("PRIVATE", private) for name in expected
+    }

@@ -10,10 +10,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import torchspill
-from torchspill.memory.tiers.host import HostTier
-from torchspill.memory.tiers.spill_file import SpillFile
 
-from support import KIB, assert_paged_within_budget, assert_same_bits, is_paged
+from support import KIB, assert_paged_within_budget, assert_same_bits, inside, is_paged
 from support.models import MLP, MODELS, Language, Sequence, encoder
 from support.training import OPTIMIZERS, assert_matches, train
 
@@ -235,18 +233,9 @@ def test_channels_last():
 @pytest.mark.parametrize("name", ["llama", "resnet"])
 def test_slow_disk_and_poisoned_buffers(name, monkeypatch):
     delays = random.Random(0)
-    transfer, pool = SpillFile._transfer, HostTier.pool
-
-    def late(self, *args):
-        time.sleep(delays.random() * 0.002)
-        transfer(self, *args)
-
-    def poison(self, region):
-        region.write(0, memoryview(b"\xff" * region.nbytes))  # NaN in every float format.
-        pool(self, region)
-
-    monkeypatch.setattr(SpillFile, "_transfer", late)
-    monkeypatch.setattr(HostTier, "pool", poison)
+    for verb in ("read", "write"):
+        inside.before_disk(monkeypatch, verb, lambda: time.sleep(delays.random() * 0.002))
+    inside.poison_freed_ram(monkeypatch)
     assert_matches(MODELS[name], partial(train, steps=4), budget="640KiB")
 
 

@@ -1,0 +1,317 @@
+"""All that tests of behaviour know of torchspill's inside. When the inside changes, only this should.
+
+Nothing here returns one of its objects. ``patch`` is a ``pytest.MonkeyPatch``, which undoes the change.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import json
+import os
+import sys
+import threading
+from types import SimpleNamespace
+
+from torch import nn
+
+from torchspill import _progress
+from torchspill.checkpoint import manifest, writing
+from torchspill.hf import weights
+from torchspill.memory import TensorState, allocator
+from torchspill.memory.mover import Mover
+from torchspill.memory.stateful import elementwise
+from torchspill.memory.stateful.paged import PagedTensor
+from torchspill.memory.stateful.storage import storage_of
+from torchspill.memory.tiers import folder
+from torchspill.memory.tiers.host import HostTier
+
+# Tensors and blocks
+
+
+def is_paged(tensor):
+    """A wrapper whose values really are in blocks."""
+    return isinstance(tensor, PagedTensor) and storage_of(tensor).outside() is None
+
+
+def paged(manager, tensor):
+    """A paged copy of ``tensor``, with the same strides."""
+    holder = nn.ParameterList([nn.Parameter(tensor.detach().clone(), requires_grad=False)])
+    manager._tracker.adopt(holder, rename=True, spare_graphs=False)
+    return holder[0].data
+
+
+def count_storages(tensors):
+    """Unlike ``untyped_storage()``, this moves nothing."""
+    return len({storage_of(tensor) for tensor in tensors})
+
+
+def evict_all(manager):
+    pager = manager._pager
+    with pager.exclusive():
+        pager.page_all_unshared()
+        for frame in [frame for frame in pager.gpu.residents if not frame.pins] if pager.gpu else ():
+            pager.gpu.evict(frame)
+        blocks = [b for storage in pager.storages for b in storage.blocks if b.tier == "cpu" and not b.pins]
+        for block in blocks:
+            pager.mover.evict(block)
+        for block in blocks:
+            pager.mover.settle(block)
+
+
+def assert_ledger_matches_blocks(manager):
+    ledger, stats, pager = manager.ledger, manager.stats(), manager._pager
+    blocks = [block for storage in pager.storages for block in storage.blocks]
+    for tier in ("cpu", "disk"):
+        assert ledger.total(tier) == sum(block.size for block in blocks if block.tier == tier)
+    assert ledger.total("cpu") + pager.mover.host.pooled_bytes == stats.used_bytes["cpu"]
+    assert ledger.total(state=TensorState.COMPUTE) == stats.pinned_bytes
+
+
+def eviction_container_class(manager):
+    return type(manager._pager.mover.residents.victims)
+
+
+def entries_kept_by(container):
+    """With those that were replaced, which a heap drops late."""
+    return len(getattr(container, "_heap", ()))
+
+
+# Ops and passes
+
+
+def begin_pass(manager):
+    """As a call of a model would. From the first on, ops can be deferred."""
+    manager._pager.begin_pass("pass", trains=False)
+
+
+def count_deferred_ops(manager):
+    return len(manager._pager.deferrals)
+
+
+def at_the_start_of_each_op(patch, manager, action):
+    """``action()`` runs while the manager is busy."""
+    patch.setattr(manager._pager, "prepare", action)
+
+
+def after_each_slice(patch, action):
+    """``action()`` runs when a slice of an op has been computed, and is not yet recorded as done."""
+    run_slice = elementwise.run_slice
+
+    def run_and_act(*args):
+        result = run_slice(*args)
+        action()
+        return result
+
+    patch.setattr(elementwise, "run_slice", run_and_act)
+
+
+def last_step(manager):
+    """What the timeline would draw."""
+    step = manager._pager.timeline.last_step()
+    return SimpleNamespace(
+        bytes_moved=sum(each.cargo.nbytes for each in step.transfers),
+        bytes_read=sum(each.cargo.nbytes for each in step.transfers if each.cargo.verb == "read"),
+        stalls=len(step.stalls),
+        bytes_in_ram=[sum(n for (tier, _), n in each.held.items() if tier == "cpu") for each in step.samples],
+    )
+
+
+# RAM
+
+
+@contextlib.contextmanager
+def budget_divided(manager, divisor):
+    mover = manager._pager.mover
+    limit, mover.limit = mover.limit, mover.limit // divisor
+    try:
+        yield
+    finally:
+        mover.limit = limit
+
+
+def pretend_free_ram(patch, nbytes):
+    for module in ("manager", "options"):
+        patch.setattr(f"torchspill.memory.{module}.available_host_bytes", lambda: nbytes)
+
+
+def poison_freed_ram(patch):
+    pool = HostTier.pool
+
+    def poison(self, region):
+        region.write(0, memoryview(b"\xff" * region.nbytes))  # NaN in every float format.
+        pool(self, region)
+
+    patch.setattr(HostTier, "pool", poison)
+
+
+def trim_heap(manager):
+    manager._pager.allocator.trim()
+
+
+def is_arena_installed():
+    return allocator._arena.library is not None
+
+
+# The disk
+
+
+def spill_fd(manager):
+    return manager._pager.mover.disk._file.fd
+
+
+def is_default_spill_folder_in_ram():
+    return folder.is_in_ram(folder.default_folder())
+
+
+def intercept_disk(patch, verb, instead):
+    """Each "read" or "write" of a spill file calls ``instead(move, fd, buffer, offset)``.
+
+    ``move(fd, buffer, offset)`` is the system call. Both return the number of bytes moved.
+    """
+    name = {"read": "preadv", "write": "pwritev"}[verb]
+    call = getattr(os, name)
+
+    def move(fd, buffer, offset):
+        return call(fd, [buffer], offset)
+
+    patch.setattr(os, name, lambda fd, buffers, offset: instead(move, fd, *buffers, offset))
+
+
+def before_disk(patch, verb, action):
+    """``action()`` runs before each "read" or "write", on its thread. It may raise."""
+
+    def act_and_move(move, *args):
+        action()
+        return move(*args)
+
+    intercept_disk(patch, verb, act_and_move)
+
+
+def fail_disk(patch, verb, error, *, after=0, background_only=False):
+    """Every "read" or "write" raises ``error``, once ``after`` of them have worked."""
+    working = iter(range(after))
+
+    def fail():
+        is_spared = background_only and threading.current_thread() is threading.main_thread()
+        if not is_spared and next(working, None) is None:
+            raise error
+
+    before_disk(patch, verb, fail)
+
+
+def make_disk_instant(manager):
+    """Each transfer is over when it has been started."""
+    manager._pager.mover.transfers.close()
+
+
+def watch_disk_timing(patch):
+    """Lists that grow: the sizes of reads that an op had to ask for, and of writes ahead of an eviction."""
+    seen = SimpleNamespace(late_reads=[], early_writes=[])
+    fetch, write_back_early = Mover.fetch, Mover.write_back_early
+
+    def spy_on_fetch(self, block, *, read):
+        seen.late_reads.append(block.size * (read and block.stored))
+        fetch(self, block, read=read)
+
+    def spy_on_write(self, block):
+        seen.early_writes.append(block.size)
+        write_back_early(self, block)
+
+    patch.setattr(Mover, "fetch", spy_on_fetch)
+    patch.setattr(Mover, "write_back_early", spy_on_write)
+    return seen
+
+
+# The GPU
+
+# Each wait that orders a copy: the class and the method that wait, and the function that calls it.
+GPU_WAITS = [
+    ("Stream", "wait_stream", "_upload"),
+    ("Stream", "wait_event", "_upload"),
+    ("Stream", "wait_event", "_await_upload"),
+    ("Stream", "wait_event", "pin"),
+    ("Stream", "wait_stream", "take_over"),
+    ("Stream", "wait_stream", "_download"),
+    ("Stream", "wait_event", "_retire"),
+    ("Event", "synchronize", "_copy"),
+    ("Event", "synchronize", "copy_out"),
+    ("Event", "synchronize", "_reclaim_oldest"),
+]
+
+
+def skip_gpu_wait(patch, streams, wait):
+    """Leaves out one of ``GPU_WAITS``. Returns a list that grows each time."""
+    class_name, method, caller = wait
+    owner, skipped = getattr(streams, class_name), []
+    original = getattr(owner, method)
+
+    def unless_called_from_there(*arguments):
+        if sys._getframe(1).f_code.co_name != caller:
+            return original(*arguments)
+        skipped.append(caller)
+
+    patch.setattr(owner, method, unless_called_from_there)
+    return skipped
+
+
+def start_download(manager, tensor):
+    """Of a tensor of one block, which stays on the GPU."""
+    manager._pager.gpu._write_back(storage_of(tensor).blocks[0].frame)
+
+
+def evict_from_gpu(manager, tensor):
+    """A tensor of one block. It does not wait for the download."""
+    manager._pager.gpu.evict(storage_of(tensor).blocks[0].frame)
+
+
+def watch_gpu_timing(patch, manager):
+    """Lists that grow: the sizes of uploads, and of reads into RAM, that an op had to ask for."""
+    seen = SimpleNamespace(late_uploads=[], late_reads=[])
+    gpu, mover = manager._pager.gpu, manager._pager.mover
+    fill, fetch = gpu._fill, mover.fetch
+
+    def spy_on_fill(frame, block):
+        seen.late_uploads.append(block.size)
+        fill(frame, block)
+
+    def spy_on_fetch(block, read):
+        seen.late_reads.append(block.size * read)
+        fetch(block, read=read)
+
+    patch.setattr(gpu, "_fill", spy_on_fill)
+    patch.setattr(mover, "fetch", spy_on_fetch)
+    return seen
+
+
+# Files and commands
+
+
+def instead_of_syncing_a_checkpoint(patch, action):
+    """``action()`` runs when this rank has written its data."""
+    patch.setattr(writing.DataFile, "sync", lambda self: action())
+
+
+def read_manifest(checkpoint):
+    data, trailer = (checkpoint / ".metadata").read_bytes(), manifest._TRAILER
+    length, _, _ = trailer.unpack(data[-trailer.size :])
+    return json.loads(data[-trailer.size - length : -trailer.size])
+
+
+def write_manifest(checkpoint, tree):
+    """With a checksum that fits, so that it is parsed."""
+    path, trailer, text = checkpoint / ".metadata", manifest._TRAILER, json.dumps(tree).encode()
+    _, _, magic = trailer.unpack(path.read_bytes()[-trailer.size :])
+    path.write_bytes(text + trailer.pack(len(text), hashlib.sha256(text).digest(), magic))
+
+
+def shard_names(index_path):
+    """The files that loading a Hugging Face model would open."""
+    return weights._shard_names(index_path)
+
+
+def show_progress_at_once(patch):
+    patch.setattr(_progress, "_SECONDS_UNTIL_SHOWN", 0)
+
+
+def shorten_the_plans_measurements(patch):
+    patch.setattr(importlib.import_module("torchspill.cli.plan"), "_SECONDS_OF_A_MEASUREMENT", 0.01)
