@@ -13,8 +13,8 @@ import torchspill
 from torchspill import TorchspillError
 
 from support import assert_same_bits, evict_all, is_paged, paged
-from support.models import MLP
-from support.training import train
+from support.models import MLP, Language
+from support.training import assert_matches, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
 
@@ -105,3 +105,52 @@ def test_an_earlier_trace_keeps_its_weights_and_cannot_train():
     assert_same_bits([traced(x), model(x)], [expected, expected])
     with pytest.raises(RuntimeError, match="a trace"):
         traced(x).sum().backward()
+
+
+def test_parameters_that_view_one_flat_buffer():
+    def program(model):
+        flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+        flat = torch.empty(flat.shape).copy_(flat)
+        nn.utils.vector_to_parameters(flat, model.parameters())
+        history = train(model, after_step=lambda: flat.mul_(0.9))
+        return history, flat
+
+    assert_matches(MLP, program)
+
+
+def test_ordinary_tensors_can_alias_paged_ones(manager):
+    source = paged(manager, torch.zeros(5000))
+    by_data, by_set = torch.ones(1), torch.ones(1)
+    by_data.data = source
+    by_set.set_(source)
+    array, capsule = source.numpy(), torch.from_dlpack(source)
+    evict_all(manager)
+    source += 1
+    array += 1
+    for alias in (source, by_data, by_set, array, capsule):
+        assert alias.tolist() == [2.0] * 5000
+    assert manager.stats().shared_bytes == 20_000 and "not paged" in manager.report()
+    del by_data, by_set, array, capsule, alias
+    evict_all(manager)
+    assert is_paged(source) and source.sum() == 10_000
+
+
+def test_a_sparse_tensor_keeps_the_values_that_it_borrowed(manager):
+    sparse = torch.sparse_coo_tensor(
+        torch.arange(2000)[None], paged(manager, torch.ones(2000)), (2000,), check_invariants=False
+    )
+    evict_all(manager)
+    assert sparse.to_dense().sum() == 2000
+    del sparse
+    assert manager.stats().pinned_bytes == 0
+
+
+def test_ties_can_be_found_by_address():
+    model = Language("gpt2")
+    manager = torchspill.manage(model, budget="128KiB")
+    tensors = model.state_dict()
+    for address in (lambda t: t.untyped_storage().data_ptr(), lambda t: t.data_ptr()):
+        addresses = {name: address(tensor) for name, tensor in tensors.items()}
+        evict_all(manager)
+        assert addresses["net.lm_head.weight"] == address(tensors["net.transformer.wte.weight"])
+        assert len(set(addresses.values())) == len(tensors) - 1 and all(addresses.values())

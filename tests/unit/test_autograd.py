@@ -1,0 +1,122 @@
+"""Graphs, saved activations, and derivatives other than the usual one."""
+
+import pytest
+import torch
+from torch import nn, optim
+
+import torchspill
+
+from support import evict_all
+from support.models import MLP
+from support.training import assert_matches
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph=True")
+def test_second_derivatives():
+    def program(model):
+        model.loss().backward(create_graph=True)
+        penalty = sum(parameter.grad.square().sum() for parameter in model.parameters())
+        return torch.autograd.grad(penalty, list(model.parameters()))
+
+    assert_matches(MLP, program)
+
+
+def test_a_retained_graph_runs_twice():
+    def program(model):
+        loss = model.loss()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_matches(MLP, program)
+
+
+def test_function_transforms():
+    def program(model):
+        def loss(weights, row):
+            return torch.func.functional_call(model, weights, (row,)).sum()
+
+        weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        return torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))(weights, torch.randn(3, 96))
+
+    assert_matches(MLP, program)
+
+
+def test_sparse_gradients():
+    def program(model):
+        optimizer = optim.SparseAdam(model.parameters())
+        for _ in range(3):
+            sum(table(torch.randint(200, (30,))).square().sum() for table in model).backward()
+            assert model[0].weight.grad.is_sparse
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_matches(lambda: nn.ModuleList(nn.Embedding(200, 64, sparse=True) for _ in range(4)), program)
+
+
+def test_a_graph_from_before_manage_is_refused():
+    model = MLP()
+    loss = model.loss()
+    with pytest.warns(UserWarning, match="stay outside the budget"):
+        torchspill.manage(model, budget="128KiB")
+    with pytest.raises(torchspill.TorchspillError, match="made before"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "modify",
+    [
+        lambda model, output: output.add_(1),
+        lambda model, output: model[2].weight.add_(1),
+        lambda model, output: model.state_dict()["2.weight"].add_(1),
+        lambda model, output: torch._foreach_add_([model[2].weight], 1),
+    ],
+)
+def test_in_place_modification_is_still_an_error(modify):
+    model = MLP()
+    torchspill.manage(model, budget="128KiB")
+    output = model(torch.randn(32, 96))
+    loss = output.sum()
+    with torch.no_grad():
+        modify(model, output)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_saved_views_of_any_layout_are_paged():
+    class Strided(MLP):
+        def forward(self, hidden):
+            for layer in list(self)[::2]:
+                hidden = layer(hidden).tanh()
+                hidden = (
+                    hidden.t().sin().t()
+                    + hidden[:, 1::2].cos().repeat(1, 2)
+                    + hidden[:1].expand(32, 96).tan()
+                )
+            return hidden
+
+    model, manager = assert_matches(Strided)
+    loss = model.loss()
+    evict_all(manager)
+    assert manager.stats().managed_bytes["activation"] >= 12 * 32 * 96 * 4
+    assert manager.stats().shared_bytes == 0 and loss.requires_grad
+
+
+def test_a_learnt_query_is_an_activation_and_need_not_fit():
+    class Queries(MLP):
+        def forward(self, x):
+            query = self[0].bias
+            return super().forward(query.repeat(1024, 1) + query.new_ones(1024, 96)) + x.sum()
+
+    assert_matches(Queries)
+
+
+def test_an_input_that_is_rebound_before_backward():
+    def program(model):
+        x = torch.randn(32, 96)
+        loss = model(x).sum()
+        x.data = torch.randn(32, 96)
+        loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_matches(MLP, program)
