@@ -1,6 +1,5 @@
 import gc
 import os
-from collections import defaultdict
 
 # Tests run side by side, and a thread that spins while it waits takes the other test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -13,7 +12,7 @@ import torchspill
 from torchspill.ops import native
 from torchspill.ops.toolchain import REFERENCE, supported_instruction_sets
 
-from support import THOROUGH
+from support import THOROUGH, sampling
 from support.kernels import Guards
 
 settings.register_profile(
@@ -22,21 +21,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(config, items):
-    """Of a test marked ``sampled(n)``, every nth diagonal of its table of cases runs."""
-    seen, kept, left_out = defaultdict(list), [], []
-    for item in items:
-        marker, diagonal = item.get_closest_marker("sampled"), 0
-        for name, value in item.callspec.params.items() if marker else ():
-            values = seen[item.function, name]
-            values += [] if value in values else [value]
-            diagonal += values.index(value)
-        is_left_out = not THOROUGH and (
-            item.get_closest_marker("thorough") or (marker and diagonal % marker.args[0])
-        )
-        (left_out if is_left_out else kept).append(item)
-    items[:] = kept
-    config.hook.pytest_deselected(items=left_out)
+def pytest_configure(config):
+    config.pluginmanager.register(sampling)
 
 
 @pytest.fixture(autouse=True)
