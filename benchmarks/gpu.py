@@ -35,7 +35,9 @@ def main():
     os.environ["TORCHSPILL_SIMULATE"] = "1" if args.tiny else ""
 
     import torch
+    from warm_up import warm_up_mkl
 
+    warm_up_mkl()
     if not (args.tiny or torch.cuda.is_available()):
         sys.exit("CUDA found no GPU. --tiny runs this script on the CPU.")
     device = "a simulated GPU, whose times mean nothing" if args.tiny else torch.cuda.get_device_name()

@@ -10,6 +10,7 @@ import tempfile
 import torch
 from racing import compare, copies_of, keep_freed_memory, rotating
 from torch.nn import functional
+from warm_up import warm_up_mkl
 
 from torchspill import ops
 
@@ -146,6 +147,7 @@ if __name__ == "__main__":
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--default-malloc", action="store_true", help="leave malloc as it is")
     arguments = parser.parse_args()
+    warm_up_mkl()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     if not arguments.default_malloc:

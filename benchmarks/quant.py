@@ -10,6 +10,7 @@ import ggml
 import torch
 from racing import compare, copies_of, keep_freed_memory, rotating
 from torch.nn import functional
+from warm_up import warm_up_mkl
 
 from torchspill import ops
 from torchspill.quant import load_safetensors, quantize
@@ -104,6 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=9)
     options = parser.parse_args()
+    warm_up_mkl()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     keep_freed_memory()

@@ -22,6 +22,7 @@ import psutil
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from warm_up import warm_up_mkl
 
 import torchspill
 
@@ -158,6 +159,7 @@ def footprint(manager):
 
 
 def soak(steps, seed):
+    warm_up_mkl()
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     layers = [part for _ in range(6) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]

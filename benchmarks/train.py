@@ -24,6 +24,7 @@ from training import many_tensors
 from training.floor import Disk
 from training.traffic import Traffic
 from training.turns import LARGE, Side, take_turns
+from warm_up import warm_up_mkl
 
 
 class Targets:
@@ -233,5 +234,6 @@ def parse_arguments():
 
 if __name__ == "__main__":
     arguments, results = parse_arguments(), Targets()
+    warm_up_mkl()
     CASES[arguments.case](arguments, results)
     sys.exit(0 if results.met else 1)

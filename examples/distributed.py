@@ -35,6 +35,7 @@ def batch():
 
 
 def main(args):
+    torch.ones(1).cos()  # Sets MKL up on one thread. Otherwise, rarely, two runs differ in the last bits.
     dist.init_process_group("gloo")
     rank, mesh = dist.get_rank(), init_device_mesh("cpu", (dist.get_world_size(),))
     say = print if rank == 0 else lambda text: None

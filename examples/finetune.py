@@ -28,6 +28,7 @@ def read_text(path):
 
 
 def main(args):
+    torch.ones(1).cos()  # Sets MKL up on one thread. Otherwise, rarely, two runs differ in the last bits.
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     # A token is seldom over 16 characters, and tokenizing a whole corpus would take more than the budget.
     text = read_text(args.text)[: 16 * args.steps * args.tokens]

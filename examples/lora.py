@@ -30,6 +30,7 @@ def load(args):
 
 
 def main(args):
+    torch.ones(1).cos()  # Sets MKL up on one thread. Otherwise, rarely, two runs differ in the last bits.
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     text = read_text(args.text)[: 16 * args.steps * args.tokens]
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
+from warm_up import warm_up_mkl
 
 from training.turns import Side
 
@@ -119,6 +120,7 @@ def main(side, rank, store):
     # Libraries print too, and only answers may reach the parent.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    warm_up_mkl()
     torch.set_num_threads(side.threads)
     if side.ranks > 1:
         torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=side.ranks)

@@ -9,6 +9,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins takes
 import pytest
 import torch
 
+import support  # noqa: F401  It warms torch up.
 from devices import IS_SIMULATED, forget_faults
 
 # They look inside the simulation.

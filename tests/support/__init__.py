@@ -17,6 +17,11 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).resolve().parents[2]
 
+# Has MKL detect the CPU on one thread, or plain torch may not repeat itself: see docs/troubleshooting.md.
+# On import, so that pytest's processes and each rank have it before their first op.
+WARM_UP = "torch.ones(1).cos()"
+exec(WARM_UP)
+
 
 def ordinary(tensor):
     if tensor.is_sparse:
@@ -52,8 +57,8 @@ def assert_paged_within_budget(manager):
 
 
 def python(source, *args, **options):
-    """Starts a program that can import this package."""
-    prelude = f"import sys; sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
+    """Starts a program that can import this package, and is warmed up."""
+    prelude = f"import sys, torch; sys.path.insert(0, {str(ROOT / 'tests')!r}); {WARM_UP}\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(source), *map(str, args)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
 
