@@ -58,7 +58,7 @@ def main(args):
 
     before = evaluate()
     model.train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     for step in range(args.steps):
         start = time.perf_counter()
         loss = loss_on(batches[step % max(len(batches) - 1, 1)])
