@@ -28,6 +28,7 @@ def read_text(path):
 
 
 def main(args):
+    torch.ones(1).cos()  # Sets MKL up on one thread. Otherwise, rarely, two runs differ in the last bits.
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     # A token is seldom over 16 characters, and tokenizing a whole corpus would take more than the budget.
     text = read_text(args.text)[: 16 * args.steps * args.tokens]
@@ -57,7 +58,7 @@ def main(args):
 
     before = evaluate()
     model.train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     for step in range(args.steps):
         start = time.perf_counter()
         loss = loss_on(batches[step % max(len(batches) - 1, 1)])
