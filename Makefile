@@ -6,7 +6,7 @@ SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py op
 SANITIZERS := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
 	--param asan-instrumentation-with-call-threshold=0
 
-.PHONY: demo test check-cuda check-8bit sanitize lint benchmark
+.PHONY: demo test check-samples check-cuda check-8bit sanitize lint benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -14,6 +14,9 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/python -m compileall -q torchspill  # Once, not in each process that a test starts.
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+check-samples: .venv/ready
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/samples $(ARGS)
 
 check-cuda: .venv/ready
 	$(BIN)/python tests/gpu/compile_kernels.py sm_80 sm_90

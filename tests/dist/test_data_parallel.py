@@ -52,6 +52,8 @@ def assert_matches(spread, order, make_optimizer=FUSED, program=train, **options
         model = spread(model)
         if manager and order == "after":
             manager.manage(model)
+        if manager and order == "within":
+            manager.manage(model.module)
         optimizer = make_optimizer(model.parameters())
         seed_by_rank()
         history = program(model, optimizer, **options)
@@ -175,6 +177,7 @@ class TestDistributedDataParallel(DistributedTest):
     def test_it_matches(self):
         for order in ("before", "after", "init"):
             assert_matches(DistributedDataParallel, order, backward_calls=2, sync=False)
+        assert_matches(DistributedDataParallel, "within")
         assert_matches(DistributedDataParallel, "before", torch.optim.AdamW, autocast=True)
         for option in ("gradient_as_bucket_view", "find_unused_parameters", "static_graph"):
             spread = functools.partial(DistributedDataParallel, bucket_cap_mb=0.05, **{option: True})

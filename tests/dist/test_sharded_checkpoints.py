@@ -82,6 +82,10 @@ class Stages(DistributedTest):
         state = other_optimizer.state[other[0].weight]
         assert state["rows"].placements == weight.placements and not hasattr(state["local"], "placements")
         dcp.async_save(model.state_dict(), checkpoint_id=f"{path}-stock").result()
+        with torch.no_grad():
+            other[0].weight.zero_()
+        dcp.load(other.state_dict(), checkpoint_id=f"{path}-stock")
+        assert_same_bits(everything(other, other_optimizer), everything(model, optimizer))
 
     def test_resume(self, folder):
         rank = dist.get_rank()

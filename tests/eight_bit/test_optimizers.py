@@ -3,12 +3,13 @@
 import bitsandbytes
 import pytest
 import torch
+import transformers
 from torchao.optim import AdamW8bit
 
 import torchspill
 
 from support import is_paged
-from support.models import MLP
+from support.models import MLP, MODELS, VOCABULARY
 from support.training import assert_matches, train
 
 
@@ -32,3 +33,13 @@ def test_torchao_matches_when_it_does_not_compile():
         model, _ = assert_matches(lambda: MLP(128, 4), program, "256KiB")
     with pytest.raises(torchspill.TorchspillError, match="force_eager"):
         program(model)
+
+
+def test_the_trainer_runs_bitsandbytes(tmp_path):
+    def program(model):
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(3, VOCABULARY, (8, 24))]
+        options = {"optim": "adamw_bnb_8bit", "max_steps": 2, "per_device_train_batch_size": 2}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, save_strategy="no", **options)
+        return transformers.Trainer(model.net, arguments, train_dataset=rows).train().training_loss
+
+    assert_matches(MODELS["llama"], program, "256KiB")

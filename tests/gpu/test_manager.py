@@ -268,3 +268,19 @@ def test_a_checkpoints_extra_comes_back_on_the_cpu(tmp_path):
     loaded = torchspill.load_checkpoint(tmp_path, model)
     assert loaded["average"].is_cpu and is_paged(loaded["average"])
     assert_same_bits(loaded, extra)
+
+
+def test_the_cuda_array_interface_lends_memory_while_its_object_lives():
+    model, manager = by_manage()
+    data = model[0].weight.data
+    assert hasattr(data, "__cuda_array_interface__") == data.is_cuda
+    if data.is_cuda:  # The simulated device is not, for torch's own check.
+        address, _ = data.__cuda_array_interface__["data"]
+        model.loss()
+        evict_all(manager)
+        storage = torch._C._construct_storage_from_data_pointer(address, DEVICE, data.nbytes)
+        torch.empty(0, device=DEVICE).set_(storage).fill_(2)
+        assert set(data.flatten().tolist()) == {2}
+    del data
+    evict_all(manager)
+    assert is_paged(model[0].weight)

@@ -70,10 +70,16 @@ class Dispatcher:
     # --- Ops that need no bytes ---
 
     def _fake(self, call: Call) -> Any:
-        """FakeTensorMode leaves subclasses alone. No kernel will run, so no bytes may be touched."""
-        return call.with_tensors(
-            lambda t: storage_of(t).shell(Layout.of(t)) if self._is_paged(t) else t
-        ).run()
+        """FakeTensorMode leaves subclasses alone. It may run the kernel or not, so it gets true aliases."""
+
+        def alias(tensor: Tensor) -> Tensor:
+            if not self._is_paged(tensor):
+                return tensor
+            storage = storage_of(tensor)
+            with storage.pager.exclusive():
+                return Layout.of(tensor).over(storage.pager.share(storage, on_disk=not storage.on_gpu))
+
+        return call.with_tensors(alias).run()
 
     def _metadata(self, call: Call) -> Any:
         with private.without_dispatch():
