@@ -42,7 +42,7 @@ def load_checkpoint(
     In a process group, every rank must call it. A checkpoint that is damaged, or is another model's, raises
     FormatError before anything is changed.
     """
-    folder = Path(path).expanduser()
+    folder = Path(os.path.expanduser(path))
     with contextlib.ExitStack() as stack:
         load = _Load(folder, stack)
         files = together(lambda: load.check(names.unwrapped(model), names.listed(optimizer)))

@@ -55,7 +55,7 @@ def save_checkpoint(
         optimizer: An optimizer of the model's parameters, or a list of them.
         extra: Tensors, arrays, numbers and strings, in dicts, lists and tuples. Each rank's own is kept.
     """
-    folder = Path(path).expanduser()
+    folder = Path(os.path.expanduser(path))
     with contextlib.ExitStack() as stack:
         save = _Save(folder, stack)
         offers = together(lambda: save.offer(model, optimizer, extra))

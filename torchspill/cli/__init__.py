@@ -1,6 +1,7 @@
 """The ``torchspill`` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the config's")
     command.add_argument("--checkpointing", action="store_true", help="with gradient checkpointing")
     command.add_argument("--tflops", type=float, help="the speed of compute (default: this CPU's, measured)")
-    command.add_argument("--spill-dir", type=Path, help="the folder to measure (default: the manager's)")
+    command.add_argument("--spill-dir", type=_path, help="the folder to measure (default: the manager's)")
     command.set_defaults(
         run=lambda o: plan(o.model, o.budget, o.tokens, o.dtype, o.checkpointing, o.tflops, o.spill_dir)
     )
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = commands.add_parser(
         "doctor", help="show versions, tiers, the disk's speed and each op's status"
     )
-    command.add_argument("--spill-dir", type=Path, help="the folder to measure (default: the manager's)")
+    command.add_argument("--spill-dir", type=_path, help="the folder to measure (default: the manager's)")
     command.set_defaults(run=lambda options: doctor(options.spill_dir))
 
     command = commands.add_parser("build", help="build the ops now, as for a container image")
@@ -54,10 +55,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.set_defaults(run=lambda options: build(options.instruction_set, options.cuda))
 
     command = commands.add_parser("export", help="write a checkpoint's model as safetensors")
-    command.add_argument("checkpoint", type=Path, help="a folder that save_checkpoint wrote")
-    command.add_argument("output", type=Path, help="the file to write, or a folder for model.safetensors")
+    command.add_argument("checkpoint", type=_path, help="a folder that save_checkpoint wrote")
+    command.add_argument("output", type=_path, help="the file to write, or a folder for model.safetensors")
     command.add_argument(
-        "--spill-dir", type=Path, help="it needs room for the model (default: the manager's)"
+        "--spill-dir", type=_path, help="it needs room for the model (default: the manager's)"
     )
     command.set_defaults(run=lambda options: export(options.checkpoint, options.output, options.spill_dir))
 
@@ -69,3 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the ``~`` of ``--option=~/path`` as it is."""
+    return Path(os.path.expanduser(text))

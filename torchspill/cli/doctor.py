@@ -29,7 +29,7 @@ _MOST_SECONDS = 2.0
 
 def doctor(spill_dir: Path | None) -> bool:
     """Whether nothing is broken. A missing compiler only makes ops slower."""
-    folder = default_folder() if spill_dir is None else spill_dir.expanduser().absolute()
+    folder = default_folder() if spill_dir is None else spill_dir.absolute()
     sections = {"Versions": _versions(), "Tiers": _tiers(), "Spill folder": _disk(folder), "Ops": _ops()}
     healthy = True
     for title, rows in sections.items():

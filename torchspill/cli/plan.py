@@ -38,7 +38,7 @@ def plan(
     step = estimate_step(model, tokens, getattr(torch, dtype) if dtype else None, checkpointing)
     overhead = sum(_libc.resident_bytes()) + step.running_layer + _SLACK
     memory, disk = min(limit, step.state) + overhead, step.state if step.state > limit else 0
-    folder = (spill_dir or default_folder()).expanduser()
+    folder = spill_dir or default_folder()
     file = SpillFile(folder)
     free_memory, free_disk = (
         available_host_bytes() + sum(_libc.resident_bytes()),

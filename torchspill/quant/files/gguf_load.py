@@ -28,6 +28,7 @@ def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str
     require("gguf", "load_gguf")
     from torchspill.quant.files.gguf_package import Reader
 
+    path = os.path.expanduser(path)
     with open(path, "rb") as file:
         try:
             if file.read(4) != b"GGUF":

@@ -35,6 +35,7 @@ def save_gguf(
     gguf = require("gguf", "save_gguf")
     from torchspill.quant.files.gguf_package import Writer
 
+    path = os.path.expanduser(path)
     check_saveable(tensors)
     writer = Writer()
     for key, value in (metadata or {}).items():

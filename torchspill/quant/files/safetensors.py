@@ -22,6 +22,7 @@ _VERSION = 1
 def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]) -> None:
     """Saves ordinary, paged and quantized tensors. A failure leaves an earlier file as it was."""
     safetensors = require("safetensors", "save_safetensors")
+    path = os.path.expanduser(path)
     check_saveable(tensors)
     stored: dict[str, Tensor] = {}
     described = {}
@@ -61,6 +62,7 @@ def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]
 def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """Any safetensors file. Its tensors are mapped, and read when they are used."""
     safetensors = require("safetensors", "load_safetensors")
+    path = os.path.expanduser(path)
     with open(path, "rb"):  # For Python's own errors, which name the path.
         pass
     try:
