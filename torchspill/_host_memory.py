@@ -1,19 +1,35 @@
 """How much memory the machine, or the container, has to give."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
-# (folder under the root, limit, usage, the entry of memory.stat for cache that can be dropped)
-_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+class _Version(NamedTuple):
+    subfolder: str
+    limits: tuple[str, ...]
+    usage: str
+    # Entries of memory.stat that the kernel frees before it kills, as MemAvailable counts them. "file" and
+    # "cache" would add tmpfs, shared memory and locked pages, which are on other lists than these.
+    reclaimable: tuple[str, ...]
+
+
+# Past memory.high a process is not killed, but it is throttled almost to a stop.
+_V2 = _Version(
+    "", ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
+)
+_V1 = _Version(
+    "memory",
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
 
 
 def available_host_bytes() -> int:
     """What the machine has free, or the container, if that is less."""
-    try:
-        memberships = Path("/proc/self/cgroup").read_text()
-    except OSError:
-        memberships = ""
+    memberships = _text(Path("/proc/self/cgroup"))
     return min([_machine_bytes("MemAvailable"), *cgroup_headrooms(memberships, _CGROUP_ROOT)])
 
 
@@ -33,13 +49,28 @@ def cgroup_headrooms(memberships: str, root: Path) -> list[int]:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        subfolder, limit_file, usage_file, cache_key = _CGROUP_V1 if controllers else _CGROUP_V2
+        version = _V1 if controllers else _V2
         relative = Path(group.lstrip("/"))
-        for folder in (root / subfolder / path for path in (relative, *relative.parents)):
-            try:
-                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
-                stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # No such group in this namespace, or a limit of "max".
-                continue
-            headrooms.append(max(limit - usage + int(stat.get(cache_key, 0)), 0))
+        for path in (relative, *relative.parents):
+            if (headroom := _headroom(root / version.subfolder / path, version)) is not None:
+                headrooms.append(headroom)
     return headrooms
+
+
+def _headroom(folder: Path, version: _Version) -> int | None:
+    """None if the group has no limit, or is not in this namespace."""
+    stat = dict(line.partition(" ")[::2] for line in _text(folder / "memory.stat").splitlines())
+    # Version 1 also gives the least limit of the enclosing groups, which a container cannot see.
+    texts = [*(_text(folder / name) for name in version.limits), stat.get("hierarchical_memory_limit", "")]
+    limits, usage = [int(text) for text in texts if text.isdecimal()], _text(folder / version.usage)
+    if not limits or not usage.isdecimal():
+        return None
+    held = int(usage) - sum(int(stat.get(key, 0)) for key in version.reclaimable)
+    return max(min(limits) - max(held, 0), 0)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
