@@ -13,15 +13,18 @@ for _power, _prefix in enumerate("kmgtp", start=1):
 _SIZE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)\s*")
 
 
-def parse_size(text: str) -> int | None:
-    """The bytes in "512MiB" or "1.5 GB"; None for anything else, such as the ambiguous "1G"."""
+def split_size(text: str) -> tuple[str, str] | None:
+    """The number, and what follows it in lower case, which may be no unit."""
     match = _SIZE.fullmatch(text.lower())
-    if match is None or match[2] not in _UNITS:
+    return None if match is None else (match[1], match[2])
+
+
+def parse_size(text: str) -> int | None:
+    """The whole bytes in "512MiB" or "1.5 GB"; None for anything else, such as the ambiguous "1G"."""
+    parts = split_size(text)
+    if parts is None or parts[1] not in _UNITS:
         return None
-    exact = Fraction(match[1]) * _UNITS[match[2]]
-    if _UNITS[match[2]] == 1 and exact.denominator != 1:
-        return None
-    return int(exact)
+    return int(Fraction(parts[0]) * _UNITS[parts[1]])
 
 
 def format_size(nbytes: int) -> str:

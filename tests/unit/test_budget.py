@@ -1,6 +1,7 @@
 """Reading budgets, and what "auto" and the placement policies make of them."""
 
 import re
+import warnings
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torchspill
 from torchspill import BudgetError, Manager
 from torchspill._host_memory import cgroup_headrooms
 from torchspill._sizes import format_size, parse_size
+from torchspill.cli import main
 from torchspill.memory.budget import parse_budget
 from torchspill.memory.policies import Room, policy_named
 
@@ -30,6 +32,8 @@ from support.training import train
         ("4096", 4096),
         ("64Ki", 65536),
         (4096, 4096),
+        (1.1 * 2**30, 1181116006),
+        ("4096.9", 4096),
         (2e9, 2_000_000_000),
         ({"cpu": "1kB"}, 1000),
         ({"disk": "1TB"}, None),
@@ -58,6 +62,8 @@ def test_budgets_that_can_be_read(budget, nbytes):
         True,
         None,
         float("nan"),
+        float("inf"),
+        -0.5,
         [1],
     ],
     ids=repr,
@@ -66,6 +72,38 @@ def test_budgets_that_cannot(budget):
     for given_as in (budget, {"cpu": budget}):
         with pytest.raises(BudgetError, match=re.escape(repr(budget)) + ".*512MiB"):
             Manager(given_as)
+
+
+@pytest.mark.parametrize(
+    ("text", "stem"), [("8G", "8G"), ("512M", "512M"), (" 1.5 g", "1.5G"), ("64k", "64K")]
+)
+def test_an_ambiguous_unit_is_given_both_spellings(text, stem, capsys):
+    expected = f'ambiguous: write "{stem}iB" .* or "{stem}B"'
+    for budget in (text, {"disk": text}):
+        with pytest.raises(BudgetError, match=expected):
+            Manager(budget)
+    assert main(["plan", ".", "--budget", text]) == 1 and re.search(expected, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("budget", [8, 8.0, "8", "8 B", {"cpu": 8}, {"cpu": 8, "disk": 100}], ids=repr)
+def test_less_than_a_page_is_taken_with_one_warning_a_manager(budget):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        managers = [torchspill.manage(nn.Identity(), budget) for _ in range(2)]
+    assert [(each.filename, '"8GiB"' in str(each.message)) for each in caught] == [(__file__, True)] * 2
+    assert managers[0].stats().budget_bytes["cpu"] == 8
+
+
+@pytest.mark.parametrize("size", [0.5, 7.5, "7.5"], ids=repr)
+def test_a_fraction_below_a_page_is_refused(size):
+    for budget in (size, {"disk": size}):
+        with pytest.raises(BudgetError, match=f'probably meant "{size}GiB"'):
+            Manager(budget)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_page_and_no_disk_need_no_warning():
+    assert Manager({"cpu": "64KiB", "disk": 0}).stats().budget_bytes["cpu"] == 65536
 
 
 def test_tiers_are_checked():
@@ -86,6 +124,7 @@ def test_any_text_is_a_size_or_is_not(text):
     assert nbytes is None or nbytes >= 0
 
 
+@pytest.mark.filterwarnings("ignore:The budget 100 is too small")
 @pytest.mark.parametrize("budget", [100, "64KiB", "1MiB"])
 def test_too_small_names_the_tensor_and_the_least_that_works(budget):
     def run(budget):
@@ -141,6 +180,37 @@ def test_container_limits(tmp_path, memberships, folder, names):
         (group / usage).write_text("700\n")
         (group / "memory.stat").write_text(f"anon 500\n{cache} 200\n")
     assert cgroup_headrooms(memberships, tmp_path) == [500]
+
+
+V1 = {"limit_in_bytes": 16, "usage_in_bytes": 15}
+V2 = {"max": 16, "high": "max", "current": 15}
+
+
+@pytest.mark.parametrize(
+    ("files", "stat", "free"),
+    [
+        (V2, {"anon": 1, "file": 14, "active_file": 14}, 15),
+        (V2, {"file": 12, "shmem": 5, "unevictable": 2, "active_file": 3, "inactive_file": 2}, 6),
+        (V2, {"slab": 5, "slab_reclaimable": 4}, 5),
+        (V2, {"active_file": 20}, 16),
+        (V2, None, 1),
+        (V2 | {"high": 8}, {"active_file": 14}, 7),
+        (V2 | {"high": 8, "max": "max"}, {"active_file": 14}, 7),
+        (V2 | {"high": 8}, {"anon": 15}, 0),
+        (V2 | {"high": 20}, {"active_file": 14}, 15),
+        (V1, {"active_file": 1, "total_active_file": 9, "total_inactive_file": 2, "total_cache": 14}, 12),
+        (V1 | {"limit_in_bytes": 1 << 32}, {"hierarchical_memory_limit": 16, "total_active_file": 14}, 15),
+    ],
+)
+def test_what_a_container_can_reclaim_is_free(tmp_path, files, stat, free):
+    """In GiB."""
+    memberships, group = ("0::/", tmp_path) if "max" in files else ("4:memory:/", tmp_path / "memory")
+    group.mkdir(exist_ok=True)
+    for name, value in files.items():
+        (group / f"memory.{name}").write_text("max\n" if value == "max" else f"{value << 30}\n")
+    if stat is not None:
+        (group / "memory.stat").write_text("".join(f"{key} {value << 30}\n" for key, value in stat.items()))
+    assert cgroup_headrooms(memberships, tmp_path) == [free << 30]
 
 
 @pytest.mark.parametrize(("placement", "on_gpu"), [("cpu", 0), ("cuda", 900), ("auto", 600)])

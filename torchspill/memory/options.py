@@ -1,5 +1,6 @@
 """Checks a manager's options, and works out what they mean for each tier."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 
@@ -9,7 +10,7 @@ from torchspill import _gpu, _libc
 from torchspill._host_memory import available_host_bytes
 from torchspill._ranks import ranks_on_this_host
 from torchspill.errors import OptionError
-from torchspill.memory.budget import Budget, parse_budget
+from torchspill.memory.budget import Budget, doubt_about, parse_budget
 from torchspill.memory.policies import Room, policy_named
 
 
@@ -27,9 +28,12 @@ class Options:
         budgets = parse_budget(budget, "cuda")
         self.gpu_budget, self.disk_budget = budgets["cuda"], budgets["disk"]
         self.gpu = _gpu_named(device, placement)
+        # Not an error, since a tiny budget is a way to learn BudgetError.least_budget.
+        if doubt := doubt_about(budget):
+            _warn_caller(doubt)
         if not _gpu.is_available():
             if isinstance(budget, Mapping) and self.gpu_budget is not None:
-                warnings.warn('budget["cuda"] has no effect: there is no GPU.', stacklevel=3)
+                _warn_caller('budget["cuda"] has no effect: there is no GPU.')
             self.gpu_budget = None
 
     def host_room(self, *, on_gpu: bool) -> Room:
@@ -37,6 +41,16 @@ class Options:
         budget = parse_budget(self._budget, "cuda" if on_gpu else "cpu")["cpu"]
         resident = sum(_libc.resident_bytes())
         return Room("cpu", available_host_bytes() // ranks_on_this_host() + resident, budget, resident)
+
+
+def _warn_caller(message: str) -> None:
+    """At the program's own line. Python's memory of what a line has said would silence a second manager."""
+    frame = inspect.currentframe()
+    assert frame is not None
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("torchspill."):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "<string>")
+    warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno, module)
 
 
 def _gpu_named(device: torch.device | str | int | None, placement: str) -> torch.device | None:
