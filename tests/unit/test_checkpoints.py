@@ -280,6 +280,19 @@ def test_a_manifest_that_makes_no_sense_is_refused(saved, change, match):
     assert_refused(saved[0], match)
 
 
+def test_a_manifest_has_a_limit(saved, monkeypatch):
+    folder, expected = saved
+    with monkeypatch.context() as patch:
+        patch.setattr(torchspill.checkpoint.manifest, "_MOST_BYTES", 3000)
+        with pytest.raises(TorchspillError, match=r"manifest would be .* the limit is"):
+            save_checkpoint(folder, MLP(depth=12))
+    assert_restores(folder, expected)
+    with open(folder / ".metadata", "wb") as file:
+        file.seek(200 << 20)
+        file.write(struct.pack("<Q", 200 << 20) + bytes(32) + b"torchspill")
+    assert_refused(folder, "is 200 MiB, and the limit is 128 MiB")
+
+
 def test_loading_runs_no_code(saved, tmp_path, monkeypatch):
     class Marks:
         def __reduce__(self):

@@ -3,18 +3,20 @@
 import hashlib
 import json
 import math
+import os
 import pickle
 import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from torchspill import _torch_private as private
+from torchspill._sizes import MIB, format_size
 from torchspill.checkpoint.boxes import Box, Placements
-from torchspill.errors import FormatError, MissingCheckpointError
+from torchspill.errors import FormatError, MissingCheckpointError, SaveError
 from torchspill.quant.files.parts import dtype_name
 
 VERSION = 1
@@ -23,6 +25,8 @@ DATA_FILE = re.compile(r"torchspill-[0-9a-f]{16}-[0-9]+\.distcp")
 _MAGIC = b"torchspill"
 # The manifest's length, the SHA-256 of all that comes before that, and the magic.
 _TRAILER = struct.Struct(f"<Q32s{len(_MAGIC)}s")
+# Over a million chunks. Parsing takes many times the memory of the text.
+_MOST_BYTES = 128 * MIB
 
 
 class Blob(NamedTuple):
@@ -72,6 +76,12 @@ class Manifest:
             "ranks": ranks,
         }
         text = json.dumps(fields).encode()
+        if len(text) > _MOST_BYTES:
+            raise SaveError(
+                f"Cannot save: the checkpoint's manifest would be {format_size(len(text))}, and the limit is "
+                f"{format_size(_MOST_BYTES)}. An earlier checkpoint there is unchanged. Join small tensors, "
+                "or save parts of the model to separate folders."
+            )
         body = pickle.dumps(self._for_torch(leaves, paths)) + text
         return body + _TRAILER.pack(len(text), hashlib.sha256(body).digest(), _MAGIC)
 
@@ -90,7 +100,8 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
-            data = (folder / FILE_NAME).read_bytes()
+            with open(folder / FILE_NAME, "rb") as file:
+                text = _checked_text(folder, file)
         except (FileNotFoundError, NotADirectoryError):
             raise MissingCheckpointError(
                 f"There is no checkpoint at {folder}: it must be a folder with a {FILE_NAME} file. Check the "
@@ -98,16 +109,8 @@ class Manifest:
             ) from None
         except OSError as error:
             raise damaged(folder, f"{FILE_NAME} cannot be read ({error.strerror})") from error
-        if len(data) < _TRAILER.size or not data.endswith(_MAGIC):
-            raise FormatError(
-                f"Cannot load {folder}: {FILE_NAME} is truncated, or was not written by save_checkpoint. "
-                "Use an earlier checkpoint or, for another program's, torch.distributed.checkpoint.load."
-            )
-        body, (length, digest, _) = data[: -_TRAILER.size], _TRAILER.unpack(data[-_TRAILER.size :])
-        if hashlib.sha256(body).digest() != digest or length > len(body):
-            raise damaged(folder, f"{FILE_NAME} does not match its checksum")
         try:
-            fields = json.loads(body[len(body) - length :])
+            fields = json.loads(text)
             if fields["version"] != VERSION:
                 raise FormatError(
                     f"Cannot load {folder}: its format is version {fields['version']!r}, and this torchspill "
@@ -147,6 +150,32 @@ class Manifest:
         if not ranks:
             raise ValueError("it has no ranks")
         return cls(files, tensors(fields), ranks)
+
+
+def _checked_text(folder: Path, file: BinaryIO) -> bytes:
+    """The manifest. The pickle before it is only hashed, a piece at a time."""
+    body_bytes = file.seek(max(os.fstat(file.fileno()).st_size - _TRAILER.size, 0))
+    trailer = file.read(_TRAILER.size)
+    if len(trailer) < _TRAILER.size or not trailer.endswith(_MAGIC):
+        raise FormatError(
+            f"Cannot load {folder}: {FILE_NAME} is truncated, or was not written by save_checkpoint. "
+            "Use an earlier checkpoint or, for another program's, torch.distributed.checkpoint.load."
+        )
+    length, digest, _ = _TRAILER.unpack(trailer)
+    if body_bytes >= length > _MOST_BYTES:
+        raise FormatError(
+            f"Cannot load {folder}: the manifest in {FILE_NAME} is {format_size(length)}, and the limit is "
+            f"{format_size(_MOST_BYTES)}. Use an earlier checkpoint or, if you trust this one, "
+            "torch.distributed.checkpoint.load."
+        )
+    file.seek(0)
+    found = hashlib.sha256()
+    for start in range(0, body_bytes, MIB):
+        found.update(file.read(min(MIB, body_bytes - start)))
+    if found.digest() != digest or length > body_bytes:
+        raise damaged(folder, f"{FILE_NAME} does not match its checksum")
+    file.seek(body_bytes - length)
+    return file.read(length)
 
 
 def _described(tensors: dict[str, StoredTensor]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from torchspill import _libc
 from torchspill import _torch_private as private
 from torchspill._optional import require
 from torchspill.errors import FormatError
+from torchspill.quant.files.gguf_limits import OverLimitError, check_header
 from torchspill.quant.formats import PLAIN_TYPES, stored_format
 from torchspill.quant.qtensor import QTensor
 
@@ -31,8 +32,7 @@ def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str
     path = os.path.expanduser(path)
     with open(path, "rb") as file:
         try:
-            if file.read(4) != b"GGUF":
-                raise ValueError("it does not begin with GGUF's magic number")
+            check_header(file)
             reader, tensors = Reader(Path(path)), {}
             for name, *entry in reader.entries:
                 try:
@@ -40,9 +40,14 @@ def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str
                 except (ValueError, RuntimeError) as error:
                     raise ValueError(f"the tensor {name!r}: {error}".rstrip(".")) from error
             _check_apart(tensors, {name: start for name, _, _, start in reader.entries})
+        except OverLimitError as error:
+            raise FormatError(
+                f"Cannot read {path}: {error}, which is far beyond any real model. If it is damaged, "
+                "download or convert it again. If not, write it with less in its header, by the gguf package."
+            ) from error
         except (ValueError, KeyError, struct.error) as error:
             raise FormatError(
-                f"Cannot read {os.fspath(path)}: {error}. It is truncated, damaged or of a newer kind: "
+                f"Cannot read {path}: {error}. It is truncated, damaged or of a newer kind: "
                 "download or convert it again."
             ) from error
     return tensors, reader.metadata

@@ -1,7 +1,7 @@
 """The gguf package's reader and writer, and the private methods of theirs that are overridden.
 
-The reader trusts counts, so a damaged file can keep it looping for ever. It also makes several arrays for
-each item of a list, which takes a vocabulary hundreds of megabytes, and it has the wrong size for Q8_1.
+The reader trusts counts, so it is given only files that gguf_limits.py has passed. It makes several arrays
+for each key, tensor and item of a list, which takes hundreds of megabytes, and has the wrong size for Q8_1.
 """
 
 import struct
@@ -12,11 +12,6 @@ import gguf
 import numpy as np
 
 from torchspill.quant.files import gguf_values as values
-
-_DEEPEST_ARRAY = 16
-_MOST_DIMENSIONS = 64
-# A key and a tensor's entry take at least this much.
-_LEAST_ENTRY_BYTES = 13
 
 
 class Reader(gguf.GGUFReader):
@@ -29,71 +24,53 @@ class Reader(gguf.GGUFReader):
         self._names: set[str] = set()
         super().__init__(path)
 
-    def _check_room(self, offset: int, nbytes: int) -> None:
-        if int(offset) + nbytes > len(self.data):
-            raise ValueError(
-                f"it needs {nbytes:,} bytes at {offset:,}, but has only {len(self.data):,} in all"
-            )
-
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        self._check_room(offset, int(count) * np.dtype(dtype).itemsize)
-        return super()._get(offset, dtype, count, override_order)
-
     def _build_fields(self, offs: int, count: int) -> int:
-        if self.endianess != gguf.GGUFEndian.LITTLE:
-            raise ValueError("it is big-endian")
-        self._check_room(offs, int(count) * _LEAST_ENTRY_BYTES)
         built_in = len(self.fields)
         end: int = super()._build_fields(offs, count)
         self.metadata = dict(zip(list(self.fields)[built_in:], self._values, strict=True))
         return end
 
+    def _push_field(self, field: Any, skip_sum: bool = False) -> int:
+        is_needed = not skip_sum or field.name == "general.alignment"
+        return super()._push_field(field if is_needed else field._replace(parts=()), skip_sum)  # type: ignore[no-any-return]
+
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        value, end = self._value_at(memoryview(self.data), orig_offs, int(raw_type), depth=0)
+        value, end = self._value_at(memoryview(self.data), orig_offs, int(raw_type))
         self._values.append(value)
         if raw_type == values.ARRAY:
             return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
         return super()._get_field_parts(orig_offs, raw_type)
 
-    def _value_at(self, data: memoryview, at: int, kind: int, depth: int) -> tuple[Any, int]:
+    def _value_at(self, data: memoryview, at: int, kind: int) -> tuple[Any, int]:
         if kind in values.NUMBERS:
-            found = self._get(at, values.NUMBERS[kind])
+            found = np.frombuffer(data, values.NUMBERS[kind], 1, at)
             return values.number(found.item(), kind), at + found.nbytes
         if kind == values.STRING:
             (length,) = struct.unpack_from("<Q", data, at)
-            self._check_room(at + 8, length)
             return str(data[at + 8 : at + 8 + length], "utf-8", "surrogateescape"), at + 8 + length
-        if kind != values.ARRAY:
-            raise ValueError(f"its metadata has a value of the unknown type {kind}")
-        if depth == _DEEPEST_ARRAY:
-            raise ValueError(f"its metadata has arrays over {depth} deep")
         item_kind, count = struct.unpack_from("<IQ", data, at)
         at += 12
         if item_kind in values.NUMBERS:
-            found = self._get(at, values.NUMBERS[item_kind], count)
+            found = np.frombuffer(data, values.NUMBERS[item_kind], count, at)
             return values.array(found.tolist(), item_kind), at + found.nbytes
-        self._check_room(at, 8 * count)
         items = []
         for _ in range(count):
-            item, at = self._value_at(data, at, item_kind, depth + 1)
+            item, at = self._value_at(data, at, item_kind)
             items.append(item)
         return values.array(items, item_kind), at
 
     def _build_tensor_info(self, offs: int, count: int) -> Any:
-        self._check_room(offs, int(count) * _LEAST_ENTRY_BYTES)
-        return super()._build_tensor_info(offs, count)
-
-    def _get_tensor_info_field(self, orig_offs: int) -> Any:
-        """Checked as they come, so that a wrong count does not run on through the weights."""
-        field = super()._get_tensor_info_field(orig_offs)
-        _, _, _, sizes, type_id, offset = field.parts
-        if len(sizes) > _MOST_DIMENSIONS or int(offset[0]) > len(self.data) or field.name in self._names:
-            raise ValueError(
-                f"the entry of the tensor {field.name[:100]!r} is repeated, or points past the end"
-            )
-        self._names.add(field.name)
-        self.entries.append((field.name, tuple(sizes.tolist()[::-1]), int(type_id[0]), int(offset[0])))
-        return field
+        """One at a time, so that their arrays do not add up."""
+        for _ in range(count):
+            offs, (field,) = super()._build_tensor_info(offs, 1)
+            _, _, _, sizes, type_id, offset = field.parts
+            if int(offset[0]) > len(self.data) or field.name in self._names:
+                raise ValueError(
+                    f"the entry of the tensor {field.name[:100]!r} is repeated, or points past the end"
+                )
+            self._names.add(field.name)
+            self.entries.append((field.name, tuple(sizes.tolist()[::-1]), int(type_id[0]), int(offset[0])))
+        return offs, []
 
     def _build_tensors(self, start_offs: int, fields: Any) -> None:
         self.entries = [(*described, int(start_offs) + offset) for *described, offset in self.entries]  # type: ignore[misc]

@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torchspill._atomic import replacing
 from torchspill._optional import require
 from torchspill._progress import with_progress
 from torchspill.errors import OperandError, OperandTypeError
+from torchspill.quant.files.gguf_limits import OverLimitError, check_header, check_length
 from torchspill.quant.files.gguf_values import kind_of
 from torchspill.quant.files.saveable import check_saveable
 from torchspill.quant.formats import PLAIN_TYPES, stored_format
@@ -43,8 +45,11 @@ def save_gguf(
             if not isinstance(key, str):
                 raise TypeError("its key must be a str")
             kind = gguf.GGUFValueType(kind_of(value))
+            check_length(value)
             writer._pack_val(value, kind, add_vtype=False)  # So that an error names its key.
-        except (TypeError, ValueError, OverflowError, struct.error) as error:
+        except OverLimitError as error:
+            raise _unloadable(path, error) from error
+        except (TypeError, ValueError, OverflowError, RecursionError, struct.error) as error:
             raise OperandTypeError(f"Cannot save the metadata {key!r}: {error}.") from error
         if key == "general.alignment":
             if kind != gguf.GGUFValueType.UINT32 or value < 8 or value & (value - 1):
@@ -61,6 +66,7 @@ def save_gguf(
             writer.write_header_to_file(partial)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
+            _check_written_header(path, partial)
             (file,) = writer.fout
             for data, _ in with_progress("saving", stored.values()):
                 writer.write_padding(file, file.tell())
@@ -70,6 +76,23 @@ def save_gguf(
             writer.write_padding(file, file.tell())
         finally:
             writer.close()
+
+
+def _check_written_header(path: str, partial: Path) -> None:
+    """By the check that loading makes, and before the weights are written."""
+    with partial.open("rb") as file:
+        try:
+            check_header(file)
+        except ValueError as error:
+            raise _unloadable(path, error) from error
+
+
+def _unloadable(path: str, cause: ValueError) -> OperandError:
+    remedy = "Store large arrays as tensors, or split it into several files."
+    return OperandError(
+        f"Cannot save {path}: {cause}, so load_gguf would refuse it. Nothing was saved. "
+        + (remedy if isinstance(cause, OverLimitError) else "Choose another name.")
+    )
 
 
 def _as_stored(name: str, tensor: Tensor) -> tuple[Tensor, int]:

@@ -25,6 +25,7 @@ class _Float(float):
 
 
 class _List(list[Any]):
+    __slots__ = ("item_kind",)
     item_kind: int
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchspill._atomic import replacing
 from torchspill._optional import require
+from torchspill._sizes import MIB
 from torchspill.errors import FormatError, OperandError, OperandTypeError, TorchspillError
 from torchspill.quant.files.parts import describe, dtype_name, named_parts, part_names, put_together
 from torchspill.quant.files.saveable import check_saveable
@@ -17,6 +18,11 @@ from torchspill.quant.packed import PackedTensor
 
 METADATA_KEY = "torchspill.quantized"
 _VERSION = 1
+# The package's own limit. Within it a header can list tensors that take gigabytes, so its values count too.
+_MOST_HEADER_BYTES = 100_000_000
+_MOST_HEADER_VALUES = 1 << 21
+# JSON takes up to 30 times its size to parse. A tensor's description needs far less, beside its name.
+_MOST_BYTES_A_DESCRIPTION = 1024
 
 
 def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]) -> None:
@@ -55,16 +61,44 @@ def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]
         try:
             safetensors.serialize_file(specs, partial, metadata=metadata)
         except safetensors.SafetensorError as error:
+            if "too large" in str(error) and "os error" not in str(error):
+                raise _unloadable(
+                    path, f"its header is over the limit of {_MOST_HEADER_BYTES:,} bytes"
+                ) from error
             code = re.search(r"os error (\d+)", str(error))
             raise OSError(code and int(code[1]), str(error)) from error
+        if excess := _excess_in_header(partial):
+            raise _unloadable(path, excess)
+
+
+def _unloadable(path: str, cause: str) -> OperandError:
+    return OperandError(
+        f"Cannot save {path}: {cause}, so it could not be loaded. Nothing was saved. "
+        "Split the tensors among several files."
+    )
+
+
+def _excess_in_header(path: str | os.PathLike[str]) -> str | None:
+    """Counts commas, since parsing is what would take the memory. Other faults are the package's to find."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(_MOST_HEADER_BYTES, os.fstat(file.fileno()).st_size):
+            return None
+        count = sum(file.read(min(MIB, length - start)).count(b",") for start in range(0, length, MIB))
+    if count > _MOST_HEADER_VALUES:
+        return f"its header has {count:,} values, over the limit of {_MOST_HEADER_VALUES:,}"
+    return None
 
 
 def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """Any safetensors file. Its tensors are mapped, and read when they are used."""
     safetensors = require("safetensors", "load_safetensors")
     path = os.path.expanduser(path)
-    with open(path, "rb"):  # For Python's own errors, which name the path.
-        pass
+    if excess := _excess_in_header(path):
+        raise FormatError(
+            f"Cannot read {path}: {excess}, which is far beyond any real model. If it is damaged, download "
+            "it again. If not, split it into several files, by the safetensors package."
+        )
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -76,6 +110,9 @@ def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 
 def assemble(path: str | os.PathLike[str], tensors: dict[str, Tensor], description: str) -> dict[str, Tensor]:
     """A file's tensors, with the parts of the quantized ones put together."""
+    # An escaped character takes up to 12.
+    if len(description) > MIB + sum(_MOST_BYTES_A_DESCRIPTION + 12 * len(name) for name in tensors):
+        raise _unreadable(path, f"its {METADATA_KEY} is too long to describe its {len(tensors):,} tensors")
     try:
         return _assemble(tensors, json.loads(description))
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
