@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from torchspill import _torch_private as private
 from torchspill._progress import with_progress
 from torchspill._ranks import own_rank, rank_count
 from torchspill._sizes import KIB
-from torchspill.checkpoint import names, trees
+from torchspill.checkpoint import names, state_trees, trees
 from torchspill.checkpoint.boxes import identity, placed
 from torchspill.checkpoint.manifest import damaged
+from torchspill.checkpoint.optimizer_load import OptimizerLoad
+from torchspill.checkpoint.optimizers import Optimizer, Optimizers, class_names, groups_by_name, listed
 from torchspill.checkpoint.ranks import together
 from torchspill.checkpoint.reading import Reader
 from torchspill.errors import FormatError, OperandError
@@ -33,9 +34,7 @@ _NAMES_SHOWN = 5
 _SMALLEST_PAGED_EXTRA = 64 * KIB
 
 
-def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: names.Optimizers = None
-) -> Any:
+def load_checkpoint(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Restores what ``save_checkpoint`` saved, within the budget, and returns this rank's ``extra``.
 
     The budget and the number of ranks may differ from the save's. A new rank gets rank 0's ``extra``.
@@ -45,7 +44,7 @@ def load_checkpoint(
     folder = Path(os.path.expanduser(path))
     with contextlib.ExitStack() as stack:
         load = _Load(folder, stack)
-        files = together(lambda: load.check(names.unwrapped(model), names.listed(optimizer)))
+        files = together(lambda: load.check(names.unwrapped(model), listed(optimizer)))
         if any(each != files[0] for each in files):
             raise FormatError(f"The ranks see different checkpoints at {folder}. Give them all the same one.")
         together(load.restore)
@@ -59,7 +58,8 @@ class _Load:
         self._folder = folder
         self._stack = stack
         self._fills: dict[Hashable, tuple[str, Tensor]] = {}
-        self._optimizers: list[tuple[Optimizer, dict[str, Any], dict[int, Tensor]]] = []
+        self._optimizers: list[OptimizerLoad] = []
+        self._state_tensors: dict[str, Tensor] = {}
 
     def check(self, model: nn.Module, optimizers: list[Optimizer]) -> list[str]:
         self._model = model
@@ -92,19 +92,19 @@ class _Load:
                 self._reader.fill(key, target)
         # Most of it is in place already. This is for hooks, extra state, and entries that were copies.
         self._model.load_state_dict(self._state_dict)
-        for optimizer, state_dict, parameters in self._optimizers:
-            optimizer.load_state_dict(state_dict)
-            for index, parameter in parameters.items():
-                _undo_casts(optimizer.state.get(parameter), state_dict["state"].get(index))
-        hooks.adopt_now(self._model, [optimizer for optimizer, *_ in self._optimizers])
+        holders = [holder for optimizer in self._optimizers for holder in optimizer.restore()]
+        hooks.adopt_now(self._model, [each for each in holders if isinstance(each, torch.optim.Optimizer)])
 
     def _fresh(self, skeleton: Any, beside: Tensor | None = None) -> Any:
         return trees.with_tensors(skeleton, lambda key: self._to_fill(key, self._reader.blank(key, beside)))
 
     def _extra_tensor(self, key: str) -> Tensor:
+        beside = self._paged if self._is_large(key) else None
+        return self._to_fill(key, self._reader.blank(key, beside, private.CPU))
+
+    def _is_large(self, key: str) -> bool:
         dtype, shape, *_ = self._reader.tensors[key]
-        is_large = math.prod(shape) * dtype.itemsize >= _SMALLEST_PAGED_EXTRA
-        return self._to_fill(key, self._reader.blank(key, self._paged if is_large else None, private.CPU))
+        return math.prod(shape) * dtype.itemsize >= _SMALLEST_PAGED_EXTRA
 
     def _to_fill(self, key: str, target: Tensor) -> Tensor:
         tensors = self._reader.tensors
@@ -191,42 +191,63 @@ class _Load:
     # --- The optimizers ---
 
     def _plan_optimizers(self, state: dict[str, Any], optimizers: list[Optimizer]) -> None:
-        there = [f"{each['class']} of {each['groups']} groups" for each in state.get("optimizers", ())]
-        here = [f"{names.class_name(each)} of {len(each.param_groups)} groups" for each in optimizers]
-        if there != here:
-            raise self._mismatch(
-                f"the optimizer is {', '.join(there) or 'absent'} there, and {', '.join(here)} here"
+        saved, all_groups = state.get("optimizers", []), groups_by_name(self._model, optimizers)
+        if len(saved) != len(optimizers) or any(
+            described["class"] not in class_names(optimizer) or described["groups"] != len(groups)
+            for described, optimizer, groups in zip(saved, optimizers, all_groups, strict=True)
+        ):
+            there = ", ".join(f"{each['class']} of {each['groups']} groups" for each in saved)
+            here = ", ".join(
+                f"{class_names(optimizer)[0]} of {len(groups)} groups"
+                for optimizer, groups in zip(optimizers, all_groups, strict=True)
             )
-        saved_groups, saved_state = iter(state["optimizer"]["param_groups"]), state["optimizer"]["state"]
-        all_groups = names.groups_by_name(self._model, optimizers)
-        for optimizer, groups, described in zip(optimizers, all_groups, state["optimizers"], strict=True):
-            state_dict = self._fresh(described["others"]) | {"param_groups": []}
-            parameters: dict[int, Tensor] = {}
-            for group in groups:
-                settings = self._fresh(next(saved_groups))
-                self._check_names("optimizer's group", settings["params"], group)
-                settings.pop("param_names", None)  # The optimizer keeps its own, which are in its order.
-                settings["params"] = list(range(len(parameters), len(parameters) + len(group)))
-                state_dict["param_groups"].append(settings)
-                for index, (name, parameter) in zip(settings["params"], group.items(), strict=True):
-                    parameters[index] = parameter
-                    if name in saved_state:
-                        make = functools.partial(self._state_tensor, f"model.{name}", parameter.detach())
-                        state_dict["state"][index] = trees.with_tensors(saved_state[name], make)
-            self._optimizers.append((optimizer, state_dict, parameters))
+            raise self._mismatch(f"the optimizer is {there or 'absent'} there, and {here} here")
+        self._parameters = names.parameters(self._model)
+        saved_groups = list(state["optimizer"]["param_groups"])
+        for described, optimizer, groups in zip(saved, optimizers, all_groups, strict=True):
+            settings = [saved_groups.pop(0) for _ in groups]
+            for saved_group, group in zip(settings, groups, strict=True):
+                self._check_names("optimizer's group", saved_group["params"], group)
+            load = OptimizerLoad(optimizer, groups, described, settings)
+            if difference := load.difference():
+                raise self._mismatch(difference)
+            load.plan(state["optimizer"]["state"], self._unpack)
+            self._optimizers.append(load)
 
-    def _state_tensor(self, owner_key: str, parameter: Tensor, key: str) -> Tensor:
+    def _unpack(self, skeleton: Any, owner: str | None) -> Any:
+        return state_trees.unpack(skeleton, self._parameters, functools.partial(self._state_tensor, owner))
+
+    def _state_tensor(self, owner: str | None, stand_in: dict[str, Any]) -> Tensor:
+        """What was one tensor is one again."""
+        key = trees.key_of(stand_in)
+        assert key is not None
+        if key not in self._state_tensors:
+            target = self._blank_state(key, stand_in.get("of", owner), stand_in.get("beside"))
+            if "strides" in stand_in and not private.is_distributed(target):
+                target = target.new_empty_strided(target.shape, stand_in["strides"])
+            self._state_tensors[key] = self._to_fill(key, target)
+        return self._state_tensors[key]
+
+    def _blank_state(self, key: str, owner: str | None, beside: str | None) -> Tensor:
         """It follows its parameter to other ranks, if it was laid out as that was."""
-        stored, owner = self._reader.tensors[key], self._reader.tensors.get(owner_key)
-        follows = owner is None or stored.placements == owner.placements
+        stored, name = self._reader.tensors[key], owner or beside
+        if name not in self._parameters:
+            return self._reader.blank(key)
+        parameter = self._parameters[name].detach()
+        if owner is None and stored.placements is None:
+            if self._is_large(key):
+                return self._reader.blank(key, parameter)
+            return torch.empty(stored.shape, dtype=stored.dtype, device=parameter.device)
+        saved_parameter = self._reader.tensors.get(f"model.{name}")
+        follows = saved_parameter is None or stored.placements == saved_parameter.placements
         if follows and stored.shape == parameter.shape:
-            return self._to_fill(key, torch.empty_like(parameter, dtype=stored.dtype))
+            return torch.empty_like(parameter, dtype=stored.dtype)
         target = self._reader.blank(key, parameter)
         if private.is_distributed(parameter) and (
             stored.placements is not None or (follows and stored.shape)
         ):
             target = placed(target, parameter, stored.placements)
-        return self._to_fill(key, target)
+        return target
 
 
 def _description(tensor: Tensor) -> tuple[str, str, str]:
@@ -234,12 +255,3 @@ def _description(tensor: Tensor) -> tuple[str, str, str]:
     if isinstance(tensor, PackedTensor):
         kind = "/".join(map(str, tensor._settings())) + " transposed" * tensor._transposed
     return kind, dtype_name(tensor.dtype), str(list(tensor.shape))
-
-
-def _undo_casts(state: Any, saved: Any) -> None:
-    """torch casts state to its parameter's dtype, which loses bits where the optimizer kept more."""
-    if isinstance(state, dict) and isinstance(saved, dict):
-        for name, value in saved.items():
-            current = state.get(name)
-            if isinstance(value, Tensor) and isinstance(current, Tensor) and value.dtype != current.dtype:
-                state[name] = value.to(current.device)

@@ -18,6 +18,7 @@ from torchspill._sizes import MIB
 from torchspill.checkpoint import names, trees, writing
 from torchspill.checkpoint.boxes import Box, held_parts, identity, placements_of
 from torchspill.checkpoint.manifest import Blob, Manifest, RankEntry, StoredTensor
+from torchspill.checkpoint.optimizers import Optimizers, flatten, listed
 from torchspill.checkpoint.ranks import together
 from torchspill.errors import OperandError, OperandTypeError
 from torchspill.memory.stateful.paged import PagedTensor
@@ -43,7 +44,7 @@ class _Written(NamedTuple):
 
 
 def save_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: names.Optimizers = None, extra: Any = None
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None, extra: Any = None
 ) -> None:
     """Saves to the folder ``path``, within the budget. An earlier checkpoint there stays until this is whole.
 
@@ -52,7 +53,7 @@ def save_checkpoint(
     Args:
         path: A folder, made if need be.
         model: Managed or not, and sharded, wrapped or quantized or not.
-        optimizer: An optimizer of the model's parameters, or a list of them.
+        optimizer: An optimizer of the model's parameters, a wrapper of one, or a list of them.
         extra: Tensors, arrays, numbers and strings, in dicts, lists and tuples. Each rank's own is kept.
     """
     folder = Path(os.path.expanduser(path))
@@ -75,15 +76,11 @@ class _Save:
         self._flat = trees.Flattened()
         self._tied: dict[Hashable, dict[Box, Blob]] = {}
 
-    def offer(self, model: nn.Module, optimizer: names.Optimizers, extra: Any) -> _Offer:
-        flat, model, optimizers = self._flat, names.unwrapped(model), names.listed(optimizer)
+    def offer(self, model: nn.Module, optimizer: Optimizers, extra: Any) -> _Offer:
+        flat, model, optimizers = self._flat, names.unwrapped(model), listed(optimizer)
         state = {"model": flat.add({names.canonical(k): v for k, v in model.state_dict().items()}, "model")}
         if optimizers:
-            merged, described = names.optimizer_state(model, optimizers)
-            state |= {
-                "optimizer": flat.add(merged, "optimizer"),
-                "optimizers": flat.add(described, "optimizers"),
-            }
+            state |= flatten(model, optimizers, flat)
         self._state = trees.checked_encoding(state, "the state")
         shapes = {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in flat.tensors.items()}
         if self._rank:

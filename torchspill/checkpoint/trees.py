@@ -61,13 +61,17 @@ class Flattened:
             raise OperandError(f"Cannot save {key!r}: it has no values yet. Initialize or load it first.")
         if is_streamed(value):
             self.tensors[key] = value
-            return {_TENSOR: key}
+            return stand_in(key)
         self.leaves[key] = checked_encoding(value, key)
         return value
 
 
 def _has_branches(items: list[Any]) -> bool:
     return any(isinstance(i, Tensor | dict) or (type(i) is list and _has_branches(i)) for i in items)
+
+
+def stand_in(key: str) -> dict[str, Any]:
+    return {_TENSOR: key}
 
 
 def key_of(skeleton: Any) -> str | None:
