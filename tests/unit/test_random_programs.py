@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import itertools
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -44,6 +45,12 @@ writes = st.sampled_from(list(WRITES))
 
 def pick(items, which):
     return items[which % len(items)]
+
+
+def floats_at(address, like):
+    return torch.frombuffer((ctypes.c_char * like.nbytes).from_address(address), dtype=like.dtype).view(
+        like.shape
+    )
 
 
 class Side:
@@ -147,13 +154,17 @@ aliases = st.tuples(st.sampled_from(list(ALIASES)), parameter_index)
 
 def as_tensor(alias):
     if isinstance(alias, np.ndarray):
-        # NumPy before 2.2 marks what it gets by DLPack as read-only.
-        return torch.from_numpy(alias) if alias.flags.writeable else torch.from_dlpack(alias)
+        # Older NumPy marks what it gets by DLPack as read-only.
+        return (
+            torch.from_numpy(alias)
+            if alias.flags.writeable
+            else floats_at(alias.ctypes.data, torch.empty(alias.shape))
+        )
     return alias.detach() if isinstance(alias, torch.Tensor) else torch.empty(0).set_(alias)
 
 
 class Aliases(Twins):
-    @initialize(earlier=st.lists(aliases, min_size=1, max_size=4))
+    @initialize(earlier=st.lists(aliases, min_size=2, max_size=6))
     def start(self, earlier):
         self.held = []
         for alias in earlier:
@@ -217,7 +228,7 @@ hooks = st.tuples(st.sampled_from(HOOKS), parameter_index)
 
 
 class Hooks(Twins):
-    @initialize(earlier=st.lists(hooks, min_size=1, max_size=5), has_trained=st.booleans())
+    @initialize(earlier=st.lists(hooks, min_size=2, max_size=6), has_trained=st.booleans())
     def start(self, earlier, has_trained):
         self.held = []
         for hook in earlier:
@@ -246,16 +257,10 @@ class Hooks(Twins):
             handle.remove()
 
 
-def floats_at(address, like):
-    return torch.frombuffer((ctypes.c_char * like.nbytes).from_address(address), dtype=like.dtype).view(
-        like.shape
-    )
-
-
 class Threads(Twins):
     """Each action ends before the next starts, so a run repeats. Loans overlap, and end in any order."""
 
-    @initialize(first=st.lists(st.tuples(index, parameter_index), max_size=3))
+    @initialize(first=st.lists(st.tuples(index, parameter_index), min_size=2, max_size=4))
     def start(self, first):
         self.threads = [self.cleanup.enter_context(ThreadPoolExecutor(1)) for _ in range(3)]
         self.current, self.loans = self.threads[0], []
@@ -351,31 +356,36 @@ def by_torchspill(side, path):
     return read
 
 
-savers = st.sampled_from([by_torch, by_safetensors, by_dcp, by_async_dcp, by_torchspill])
+SAVERS = [by_torch, by_safetensors, by_dcp, by_async_dcp, by_torchspill]
 
 
 class Savers(Twins):
     """Files are read at the end, so the program goes on beside a save in the background."""
 
-    @initialize(first=savers)
-    def start(self, first):
+    @initialize(order=st.permutations(SAVERS))
+    def start(self, order):
         self.folder, self.saves = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory())), []
         self.manage()
+        self.savers = itertools.cycle(order)  # So that a few programs use them all.
         self.train(0, update=True, set_to_none=True)
-        self.save(first)
+        self.save()
 
-    @rule(saver=savers)
-    def save(self, saver):
+    @rule()
+    def save(self):
+        saver = next(self.savers)
         read = saver(self.paged, self.folder / str(len(self.saves)))
         self.saves.append((saver.__name__, read, copy.deepcopy(self.plain.state())))
 
     def finish(self):
+        while len(self.saves) < len(SAVERS):
+            self.save()
+            self.train(1, update=True, set_to_none=True)
         for name, read, expected in self.saves:
             assert_same_bits(*(sorted(state.items()) for state in (read(expected), expected)), name)
 
 
 @pytest.mark.filterwarnings("ignore:.*share memory with", "ignore:torch.distributed is")
-@pytest.mark.parametrize(("program", "examples"), [(Aliases, 25), (Hooks, 15), (Threads, 15), (Savers, 12)])
+@pytest.mark.parametrize(("program", "examples"), [(Aliases, 12), (Hooks, 8), (Threads, 8), (Savers, 4)])
 def test_the_paged_run_equals_the_plain_one(program, examples):
     run_state_machine_as_test(
         program, settings=settings(max_examples=examples * (10 if THOROUGH else 1), stateful_step_count=15)
