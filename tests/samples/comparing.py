@@ -135,7 +135,7 @@ class Judge:
     def some(self, samples, most):
         """All of them, or ``most`` that are evenly spaced and end with the last."""
         samples = list(samples)
-        kept = samples if THOROUGH else samples[:: -max(-(-len(samples) // most), 1)] if most else []
+        kept = samples if THOROUGH else samples[:: -max(-(-len(samples) // most), 1)]
         self.tally["samples (of several cases each) were left out"] += len(samples) - len(kept)
         return kept
 
@@ -144,6 +144,10 @@ class Judge:
         self.tally[verdict.value] += 1
         if verdict not in (Verdict.EQUAL, Verdict.BOTH_RAISE):
             self.faults.append(f"{where}: {verdict.name}: {reason[:400]}")
+
+    def conclude(self):
+        assert not self.faults, "\n".join(self.faults[:10])
+        assert self.tally[Verdict.EQUAL.value], "No case ran on either side."
 
 
 def verdict_on(program, paged, values_are_defined):

@@ -40,4 +40,4 @@ def test_module(info, judge):
                     for pages_inputs in (False, True):
                         where = f"{dtype}, {training=}, sample {index}, {context.__name__}, {pages_inputs=}"
                         judge.compare(where, _program(info, sample, dtype, training, context, pages_inputs))
-    assert not judge.faults, "\n".join(judge.faults[:10])
+    judge.conclude()

@@ -11,6 +11,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from comparing import Plain, copies, dense_tensors, gradients
 from support import THOROUGH
 
+# These have differed, each in only some of its samples. So more of those run.
+DELICATE = {
+    "chunk",
+    "narrow",
+    "diff",
+    "matmul",
+    "tensor_split",
+    "prod",
+    "cumprod",
+    "masked_fill",
+    "ormqr",
+    "norm",
+}
+DELICATE |= {f"linalg.{name}" for name in ("cond", "eigvalsh", "matrix_rank", "svdvals")}
+
 
 def _everything(operands):
     return dense_tensors(operands)
@@ -93,9 +108,9 @@ def test_op(op, judge):
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         torch.default_generator.manual_seed(0)
         samples = enumerate(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
-        for index, sample in judge.some(samples, 2 if dtype is dtypes[0] else 1):
+        for index, sample in judge.some(samples, 64 if op.name in DELICATE and dtype is dtypes[0] else 1):
             # lstsq's default driver reads memory that it never set, so plain PyTorch does not repeat itself.
             with _with_memory_initialised(op.name == "linalg.lstsq"):
                 for way, program in cases(op, sample, differentiable):
                     judge.compare(f"{dtype}, sample {index}, {way}", program, "empty" not in op.name)
-    assert not judge.faults, "\n".join(judge.faults[:10])
+    judge.conclude()

@@ -16,14 +16,17 @@ from support import THOROUGH, assert_paged_within_budget
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
 
 
-class Matrices(nn.ParameterList):
+class Matrices(nn.Module):
     """The first is several blocks, so that its updates are sliced."""
 
     def __init__(self, dtype):
-        super().__init__(torch.randn(shape, dtype=dtype) for shape in [(67, 101), (31, 37), (2, 3)])
+        super().__init__()
+        self.all = nn.ParameterList(
+            torch.randn(shape, dtype=dtype) for shape in [(67, 101), (31, 37), (2, 3)]
+        )
 
     def forward(self):
-        return sum(matrix.sin().abs().square().mean() for matrix in self)
+        return sum(matrix.sin().abs().square().mean() for matrix in self.all)
 
 
 def _program(info, options, dtype):
@@ -35,7 +38,7 @@ def _program(info, options, dtype):
         def closure():
             optimizer.zero_grad()
             (loss := model()).backward()
-            for matrix in model if info.only_supports_sparse_grads else ():
+            for matrix in model.all if info.only_supports_sparse_grads else ():
                 matrix.grad = matrix.grad.to_sparse()
             side.evict()
             return loss
@@ -58,5 +61,5 @@ def test_optimizer(info, judge):
         samples = inputs_with_each_kernel("cpu", dtype, info, skip=("differentiable",))
         for sample in judge.some(samples, 4):
             judge.compare(f"{dtype}, {sample.kwargs}", _program(info, sample.kwargs, dtype))
-    assert not judge.faults, "\n".join(judge.faults[:10])
+    judge.conclude()
     assert_paged_within_budget(judge.paged.manager)
