@@ -100,7 +100,13 @@ PARTS_UNDER_TEST = {
 # These are not pure parts, and belong in support/inside.py.
 STILL_TO_MOVE = {
     "unit/test_budget.py": ["memory.options.available_host_bytes"],
-    "unit/test_checkpoints.py": ["checkpoint.save", "checkpoint.trees", "checkpoint.writing", "_CHUNK_BYTES"],
+    "unit/test_checkpoints.py": [
+        "checkpoint.manifest",
+        "checkpoint.save",
+        "checkpoint.trees",
+        "checkpoint.writing",
+        "_CHUNK_BYTES",
+    ],
 }
 
 
