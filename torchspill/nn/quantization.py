@@ -82,6 +82,7 @@ def quantize_model(
         if task.format is not None:
             done.append((task, task.quantize(getattr(module, attribute), f"{layer}.{attribute}".lstrip("."))))
     for task, packed in done:
+        packed._origin.layer = task.holders[0][0]
         parameter = nn.Parameter(packed, requires_grad=False)
         for _, module, attribute in task.holders:
             if isinstance(module, Module):

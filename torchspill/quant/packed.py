@@ -5,6 +5,7 @@ that reaches a product another way is caught at the ops, as embeddings are. Othe
 """
 
 import copy
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -16,11 +17,14 @@ from torch.nn import functional
 from torchspill import _torch_private as private
 from torchspill import _torchscript
 from torchspill.errors import OperandError, TorchspillError
+from torchspill.quant.origin import Origin, Read
 from torchspill.quant.pieces import Index, pieces
-from torchspill.quant.read_only import frozen_error, run_on_stand_ins
+from torchspill.quant.read_only import run_on_stand_ins
 
 aten = torch.ops.aten
 _VALUES_AT_ONCE = 1 << 20
+# Unrelated values lose less than this share of their change to rounding, even in Q2_K.
+_TOLERATED_LOSS = 0.25
 
 
 class PackedTensor(Tensor):
@@ -31,6 +35,9 @@ class PackedTensor(Tensor):
     _SETTINGS: ClassVar[tuple[str, ...]]
     qdata: Tensor
     _transposed: bool
+    _origin: Origin
+    #: Whether it came by way of ``.data``.
+    _is_data = False
 
     @classmethod
     def _wrapper(cls, shape: tuple[int, ...], dtype: torch.dtype, qdata: Tensor, transposed: bool) -> Self:
@@ -45,7 +52,7 @@ class PackedTensor(Tensor):
             PackedTensor,
             "quantized. Load the state dict into an unquantized model, and script or trace that.",
         )
-        self.qdata, self._transposed = qdata, bool(transposed)
+        self.qdata, self._transposed, self._origin = qdata, bool(transposed), Origin()
         return self
 
     # --- For subclasses, whose constructors take the parts, the settings, dtype and transposed ---
@@ -76,6 +83,7 @@ class PackedTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """An ordinary tensor with the values."""
+        self._note(Read.EXPANDED)
         dense = self._decode((), dtype)
         return dense.t() if self._transposed else dense
 
@@ -94,7 +102,16 @@ class PackedTensor(Tensor):
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, transpose: bool = False
     ) -> Self:
         arguments = *map(change, self.parts()), *self._settings()
-        return type(self)(*arguments, dtype or self.dtype, self._transposed != transpose)
+        return self._passed_on(type(self)(*arguments, dtype or self.dtype, self._transposed != transpose))
+
+    def _passed_on(self, derived: Self) -> Self:
+        derived._origin = self._origin
+        derived._is_data = self._is_data and not private.is_marked_parameter(self)
+        return derived
+
+    def _note(self, read: Read) -> None:
+        if not torch.compiler.is_compiling():
+            self._origin.read = max(read, self._origin.read) if read else read
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self._PARTS), (*self._settings(), self.dtype, self._transposed)
@@ -129,7 +146,7 @@ class PackedTensor(Tensor):
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
         if requires_grad and not private.called_by_parameter_constructor():
             warnings.warn(
-                f"A {self.format} weight stays frozen. To train its layer, leave it unquantized with skip=.",
+                f"{self._origin.subject(self.format)} stays frozen. To train it, {self._origin.skipping()}.",
                 stacklevel=2,
             )
         return self
@@ -157,11 +174,25 @@ class PackedTensor(Tensor):
             result = _dispatch(func, args, kwargs)
         if result is not None:
             return result
-        return run_on_stand_ins(func, args, kwargs, PackedTensor, lambda each: each.dequantize(each.dtype))
+        operands: list[PackedTensor] = []
+
+        def expanded(operand: PackedTensor) -> Tensor:
+            operands.append(operand)
+            return operand.dequantize(operand.dtype)
+
+        result = run_on_stand_ins(func, args, kwargs, PackedTensor, expanded)
+        for operand in operands if isinstance(result, Tensor) and result.is_floating_point() else ():
+            if result.numel() >= operand.numel():
+                operand._note(Read.COMPUTED_WITH)
+        return result
 
 
-def _frozen(tensor: PackedTensor) -> TorchspillError:
-    return frozen_error(f"A {tensor.format} tensor")
+def _frozen(tensor: PackedTensor, cause: str = "") -> TorchspillError:
+    return tensor._origin.frozen_error(tensor.format, cause)
+
+
+class _NoPointerError(TorchspillError, NotImplementedError):
+    """Code that compares addresses to find ties, as PEFT does after a merge, carries on after this kind."""
 
 
 # --- Functions ---
@@ -185,6 +216,7 @@ def _multiply(x: Any, weight: Any, bias: Tensor | None, transpose: bool) -> Any:
             x = x.to(torch.get_autocast_dtype(x.device.type))
     if isinstance(bias, PackedTensor):
         bias = bias.dequantize()
+    weight._note(Read.COMPUTED_WITH if weight._is_data else Read.NOT)
     return weight._product(x, bias, transpose != weight._transposed)
 
 
@@ -213,6 +245,7 @@ def _copy(target: Tensor, other: Any, non_blocking: bool = False) -> Any:
         return target
     if target.shape != source.shape or (target.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
+    source._note(Read.EXPANDED)
     stored = target.t() if source._transposed else target
     for index in pieces(stored.shape, _VALUES_AT_ONCE, row_step=2):
         stored[index].copy_(source._decode(index, target.dtype))
@@ -228,13 +261,50 @@ def _assign(target: PackedTensor, source: Tensor) -> None:
         and source.shape == target.shape
     )
     if not alike:
+        read = target._origin.read
         values = source.dequantize() if isinstance(source, PackedTensor) else torch.as_tensor(source)
         values = (values if values.is_floating_point() else values.float()).expand(target.shape)
-        source = target._encode_like(values.t() if target._transposed else values)
+        values = values.t() if target._transposed else values
+        source = target._encode_like(values)
+        if read and not target.is_meta:
+            _check_rounding(target, values, source, read)
     assert isinstance(source, PackedTensor)
     for old, new in zip(target.parts(), source.parts(), strict=True):
         if old is not new:
             old.copy_(new)
+    target._note(Read.NOT)
+
+
+def _check_rounding(target: PackedTensor, values: Tensor, rounded: PackedTensor, read: Read) -> None:
+    """The values may have been computed from the target. See ``origin.py``."""
+    change = lost = 0.0
+    for index in pieces(values.shape, _VALUES_AT_ONCE, row_step=2):
+        wanted = values[index].to(target.device, target.dtype).float()
+        old, new = (each._decode(index, target.dtype).to(target.device) for each in (target, rounded))
+        change += float((old - wanted).detach().square().sum())
+        lost += float((new - wanted).detach().square().sum())
+    if not lost or not change:
+        return
+    # load_state_dict never writes through .data.
+    if read is Read.COMPUTED_WITH and target._is_data and not private.is_marked_parameter(target):
+        raise _frozen(target, ", as rounding would lose the change (copy_ without .data rounds regardless)")
+    # The values that a weight was quantized from give its bytes again.
+    if lost > _TOLERATED_LOSS**2 * change and not all(
+        torch.equal(old, new.to(old.device)) for old, new in zip(target.parts(), rounded.parts(), strict=True)
+    ):
+        warnings.warn(
+            f"{target._origin.subject(target.format)} is given new values, but rounding them loses much of "
+            f"the change. To keep it, {target._origin.skipping()}.",
+            stacklevel=5,
+        )
+
+
+def _get_data(tensor: PackedTensor) -> Any:
+    if torch.compiler.is_compiling():
+        return NotImplemented
+    alias = tensor.data
+    alias._is_data = True  # type: ignore[attr-defined]
+    return alias
 
 
 def _set_data(target: Tensor, source: Tensor) -> None:
@@ -251,13 +321,15 @@ def _set_item(target: Tensor, *_: Any) -> Any:
     return NotImplemented
 
 
-def _refuse_address(*_: Any, **__: Any) -> Any:
+def _refuse_address(*args: Any, error: type[Exception] = TorchspillError, **_: Any) -> Any:
     if private.is_being_compiled():
         return NotImplemented
-    raise TorchspillError(
-        "A quantized tensor has no floats in memory to point at. Use its qdata, or dequantize(). "
-        "To save it, use torch.save or torchspill.quant.save_safetensors. "
-        "For a PEFT adapter, pass save_embedding_layers=False."
+    tensor = next(each for each in args if isinstance(each, PackedTensor))
+    raise error(
+        f"{tensor._origin.subject(tensor.format)} has no floats in memory to point at. Use its qdata, or "
+        "dequantize(). To save a model, give its state dict to torch.save or torchspill.quant."
+        'save_safetensors, and give a Trainer save_strategy="no". To save a PEFT adapter, pass '
+        f"save_embedding_layers=False, or {tensor._origin.skipping()}."
     )
 
 
@@ -279,12 +351,13 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.addmm: _addmm,
     torch.chunk: _warn_of_sharding,
     Tensor.copy_: _copy,
-    Tensor.data_ptr: _refuse_address,
+    Tensor.data_ptr: functools.partial(_refuse_address, error=_NoPointerError),
     Tensor.untyped_storage: _refuse_address,
     Tensor.storage: _refuse_address,
     Tensor.__dlpack__: _refuse_address,
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_address),
     Tensor.__setitem__: _set_item,
+    Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: PackedTensor.requires_grad_,  # type: ignore[attr-defined]
 }
@@ -305,6 +378,7 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor 
         _assign(first, args[1])
         return first
     if op is aten.embedding.default and first.dim() == 2 and not first._transposed:
+        first._note(Read.NOT)
         return first._gather(args[1], first.dtype)
     if op is aten.empty_like.default and first.is_meta and kwargs.get("dtype") is None:  # Module.to_empty
         return first._map(lambda part: torch.zeros_like(part, device=kwargs.get("device")))

@@ -6,18 +6,12 @@ import torch
 from torch import Tensor
 
 from torchspill import _torch_private as private
-from torchspill.errors import TorchspillError
-
-
-def frozen_error(what: str) -> TorchspillError:
-    return TorchspillError(
-        f"{what} cannot be changed in place. Change what dequantize() gives, or leave the layer unquantized "
-        "with skip=. To merge an adapter, first load the state dict into an unquantized model."
-    )
+from torchspill.quant.origin import Origin
 
 
 class ReadOnly(Tensor):
     __torch_function__ = private.no_torch_function
+    _origin = Origin()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -58,7 +52,7 @@ def run_on_stand_ins(
         if isinstance(value, list | tuple):
             return [ordinary(name, item) for item in value]
         if isinstance(value, cls) and name in written:
-            raise frozen_error("A quantized tensor, or a view of one,")
+            raise value._origin.frozen_error(getattr(value, "format", "quantized"))  # type: ignore[attr-defined]
         return values_of(value) if isinstance(value, cls) else value
 
     def run() -> Any:
@@ -68,7 +62,10 @@ def run_on_stand_ins(
     def protected(view: Any) -> Any:
         if isinstance(view, list | tuple):
             return [protected(each) for each in view]
-        return private.as_class(ReadOnly, view) if type(view) is Tensor else view
+        if type(view) is Tensor:
+            view = private.as_class(ReadOnly, view)
+            view._origin = args[0]._origin
+        return view
 
     if not (op.is_view and isinstance(args[0], cls)):
         return run()

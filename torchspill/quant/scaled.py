@@ -98,9 +98,8 @@ class ScaledTensor(PackedTensor):
         if start % (shared := self._channels_in_a_byte) or stop % shared:
             return None
         rows = slice(start, stop)
-        return ScaledTensor(
-            self.qdata[_stored(rows, shared)], self.scale[..., rows], self.kind, self.group_size, self.dtype
-        )
+        parts = self.qdata[_stored(rows, shared)], self.scale[..., rows]
+        return self._passed_on(type(self)(*parts, self.kind, self.group_size, self.dtype))
 
     def _encode_like(self, values: Tensor) -> "ScaledTensor":
         return quantize_scaled(values, self.kind, self.group_size, "the tensor")
