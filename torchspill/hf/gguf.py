@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchspill._progress import with_progress
 from torchspill.errors import FormatError
+from torchspill.hf.gguf_settings import ROTARY_TENSORS, Settings
 from torchspill.hf.weights import blank_tensor
 from torchspill.memory.pager import Pager
 from torchspill.quant import QTensor, load_gguf
@@ -19,21 +20,6 @@ from torchspill.quant.formats import stored_format
 from torchspill.quant.pieces import pieces
 
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-_REQUIRED_SETTINGS = {
-    "block_count": "num_hidden_layers",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-}
-_OTHER_SETTINGS = {
-    "context_length": "max_position_embeddings",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.freq_base": "rope_theta",
-    "rope.dimension_count": "head_dim",
-    "attention.key_length": "head_dim",
-}
-_TOKENS = {"bos_token_id": "bos_token_id", "eos_token_id": "eos_token_id", "padding_token_id": "pad_token_id"}
 _LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _BLOCK_LAYERS = {
     "attn_norm": "input_layernorm",
@@ -43,7 +29,6 @@ _BLOCK_LAYERS = {
     **{f"attn_{which}_norm": f"self_attn.{which}_norm" for which in "qk"},
     **{f"ffn_{which}": f"mlp.{which}_proj" for which in ("gate", "up", "down")},
 }
-_ROPE_FACTORS = "rope_freqs.weight"
 _ELEMENTS_AT_ONCE = 1 << 22
 
 
@@ -59,7 +44,7 @@ class GGUFModel:
             )
         if self._metadata.get("split.count", 1) > 1:
             raise self._error("it is one of several parts. Join them with llama-gguf-split --merge")
-        self._names = {name: self._renamed(name) for name in self._tensors if name != _ROPE_FACTORS}
+        self._names = {name: self._renamed(name) for name in self._tensors if name not in ROTARY_TENSORS}
 
     def _error(self, cause: str) -> FormatError:
         return FormatError(f"Cannot load {self.path} as a model: {cause}.")
@@ -73,42 +58,16 @@ class GGUFModel:
         )
         return f"{layer}.{match[3]}"
 
-    def _setting(self, key: str) -> Any:
-        return self._metadata.get(f"{self._architecture}.{key}")
-
     def config_dict(self) -> dict[str, Any]:
-        settings = {"model_type": self._architecture, "architectures": [_CLASSES[self._architecture]]}
-        for key, name in (_REQUIRED_SETTINGS | _OTHER_SETTINGS).items():
-            value = self._setting(key)
-            if value is None and key not in _REQUIRED_SETTINGS:
-                continue
-            if not isinstance(value, int | float) or not 0 < value < 1 << 40:
-                raise self._error(f"{self._architecture}.{key} must be a positive number, not {value!r}")
-            settings[name] = value + 0  # type: ignore[assignment]  # A plain int or float.
-        if self._setting("rope.dimension_count") not in (None, settings.get("head_dim")):
-            raise self._error("it rotates only part of each head, which these models cannot")
-        embedding = self._tensors.get("token_embd.weight")
-        if embedding is None or embedding.dim() != 2 or self._setting("block_count") > len(self._tensors):
-            raise self._error("it lacks the embedding, or the layers that it counts")
-        derived: dict[str, Any] = {
-            "vocab_size": len(embedding),
-            "tie_word_embeddings": "output.weight" not in self._tensors,
-        }
-        derived["num_key_value_heads"] = settings["num_attention_heads"]
-        for key, name in _TOKENS.items():
-            if isinstance(token := self._metadata.get(f"tokenizer.ggml.{key}"), int):
-                derived[name] = int(token)
-        if self._architecture != "qwen2" and "blk.0.attn_q.bias" in self._tensors:
-            derived["attention_bias"] = True
-        if "blk.0.ffn_up.bias" in self._tensors:
-            derived["mlp_bias"] = True
-        if _ROPE_FACTORS in self._tensors or self._setting("rope.scaling.type") not in (None, "none"):
+        settings = Settings(self._architecture, self._metadata, self._tensors, self._error)
+        config = settings.config_dict() | {"architectures": [_CLASSES[self._architecture]]}
+        if ignored := settings.ignored():
             warnings.warn(
-                f"{self.path} scales its rotary embedding. As in transformers, that is ignored, which "
-                "harms long inputs. Pass config= with the name of the original model.",
-                stacklevel=4,
+                f"{self.path} has settings that are not applied, and may change what the model computes: "
+                f"{', '.join(ignored)}. Pass config= with the name of the original model.",
+                stacklevel=5,
             )
-        return derived | settings
+        return config
 
     def read_weights(self, pager: Pager, config: Any) -> dict[str, Tensor]:
         """Paged copies, under transformers' names."""
