@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -80,6 +82,128 @@ def test_a_new_head_is_initialised_as_transformers_would(tmp_path):
     assert set(info["missing_keys"]) == {"score.weight"} and is_paged(model.score.weight)
 
 
+def llama(seed=0):
+    torch.manual_seed(seed)
+    return MODELS["llama"]().net
+
+
+def save_adapter(folder, base, model=None, **options):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
+    model = model or transformers.AutoModelForCausalLM.from_pretrained(base)
+    peft.get_peft_model(model, config).save_pretrained(folder)
+
+
+def with_its_adapter(folder):
+    save_adapter(folder, folder)
+    return folder, {}
+
+
+def an_adapter_alone(folder):
+    save_adapter(folder / "adapter", folder)
+    return folder / "adapter", {"adapter_name": "mine"}
+
+
+def an_adapter_with_a_head(folder):
+    auto = transformers.AutoModelForSequenceClassification
+    model = auto.from_pretrained(folder, pad_token_id=0)
+    save_adapter(folder / "adapter", folder, model, task_type="SEQ_CLS")
+    return folder / "adapter", {"model_class": auto, "pad_token_id": 0}
+
+
+def an_adapter_in_a_subfolder(folder):
+    save_adapter(folder / "inner", folder)
+    return folder, {"adapter_kwargs": {"subfolder": "inner"}}
+
+
+def a_sharded_variant_in_a_subfolder(folder):
+    llama(1).save_pretrained(folder / "inner")
+    llama(2).save_pretrained(folder / "inner", variant="other", max_shard_size="60kB")
+    return folder, {"subfolder": "inner", "variant": "other"}
+
+
+def weights_that_the_config_names(folder):
+    llama(1).save_pretrained(folder / "inner")
+    (folder / "inner" / "model.safetensors").rename(folder / "named.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "named.safetensors"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder, {}
+
+
+def a_pickle_by_choice(folder):
+    torch.save(llama(1).state_dict(), folder / "pytorch_model.bin")
+    return folder, {"use_safetensors": False}
+
+
+def a_config_from_elsewhere(folder):
+    llama(1).save_pretrained(folder / "inner")
+    (folder / "inner" / "config.json").unlink()
+    return folder / "inner", {"config": str(folder), "model_class": transformers.LlamaForCausalLM}
+
+
+def a_revision_in_the_cache(folder):
+    repository = folder / "models--nobody--tiny"
+    (repository / "refs").mkdir(parents=True)
+    for seed, revision in enumerate(("main", "other")):
+        llama(seed).save_pretrained(repository / "snapshots" / (str(seed) * 40))
+        (repository / "refs" / revision).write_text(str(seed) * 40)
+    return "nobody/tiny", {"cache_dir": folder, "revision": "other", "local_files_only": True}
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        with_its_adapter,
+        an_adapter_alone,
+        an_adapter_with_a_head,
+        an_adapter_in_a_subfolder,
+        a_sharded_variant_in_a_subfolder,
+        weights_that_the_config_names,
+        a_pickle_by_choice,
+        a_config_from_elsewhere,
+        a_revision_in_the_cache,
+    ],
+)
+def test_the_files_are_those_that_transformers_picks(arrange, tmp_path):
+    (bare := llama().eval()).save_pretrained(tmp_path)
+    name, options = arrange(tmp_path)
+    torch.manual_seed(1)
+    model = from_pretrained(name, manager := Manager("128KiB"), **options)
+    torch.manual_seed(1)
+    plain = options.pop("model_class", transformers.AutoModelForCausalLM).from_pretrained(name, **options)
+    tokens = torch.randint(3, 90, (1, 8))
+    assert_same_bits([model.state_dict(), model(tokens).logits], [plain.state_dict(), plain(tokens).logits])
+    assert not torch.equal(plain(tokens).logits, bare(tokens).logits)
+    assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in plain.parameters()]
+    assert all(map(is_paged, model.parameters())) and model.name_or_path == plain.name_or_path
+    assert not any(map(is_paged, plain.parameters()))
+    assert_paged_within_budget(manager)
+
+
+def test_an_adapter_for_another_class_is_not_dropped_in_silence(tmp_path):
+    llama().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"no place.*score.*model_class="):
+        from_pretrained(an_adapter_with_a_head(tmp_path)[0], Manager("128KiB"))
+
+
+def test_a_pickled_adapter_loads_as_in_peft(tmp_path):
+    llama().save_pretrained(tmp_path)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    plain = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    plain.save_pretrained(tmp_path / "adapter", safe_serialization=False)
+    model = from_pretrained(tmp_path / "adapter", Manager("128KiB"))
+    assert_same_bits(model.state_dict(), base.state_dict())
+
+
+def test_a_home_folder_and_an_index_with_no_metadata(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save(source := llama(), tmp_path / "model", "sharded")
+    index = tmp_path / "model" / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": json.loads(index.read_text())["weight_map"]}))
+    shutil.move(tmp_path / "model" / "config.json", tmp_path)
+    model = from_pretrained("~/model", Manager("128KiB"), config="~")
+    assert_same_bits(model.state_dict(), source.state_dict())
+
+
 class RunsCode:
     def __init__(self, path):
         self.path = str(path)
@@ -134,6 +258,12 @@ def test_damaged_models_are_refused_by_name(form, damage, tmp_path):
     with pytest.raises(FormatError, match=damage(tmp_path)):
         from_pretrained(tmp_path, Manager("128KiB"))
     assert not (tmp_path / "ran").exists()
+
+
+def test_skip_with_nothing_quantized_is_refused(tmp_path):
+    llama().save_pretrained(tmp_path)
+    with pytest.raises(TorchspillError, match="Pass both"):
+        from_pretrained(tmp_path, Manager("128KiB"), skip="lm_head")
 
 
 @pytest.mark.parametrize("option", [{"device_map": "auto"}, {"state_dict": {}}])

@@ -2,10 +2,10 @@
 
 import contextlib
 import copy
-import itertools
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torchspill._progress import is_on_a_terminal
 from torchspill.errors import FormatError, OptionError
 from torchspill.hf.gguf import GGUFModel
 from torchspill.hf.quantizer import Quantizer
-from torchspill.hf.weights import find_file, find_weight_files, read_weights
+from torchspill.hf.streaming import streaming
 from torchspill.memory import Manager
+from torchspill.memory.pager import Pager
 from torchspill.nn.quantization import Skip, canonical_format
 
 _HUB_OPTIONS = (
@@ -28,7 +29,6 @@ _HUB_OPTIONS = (
     "subfolder",
     "token",
 )
-_DTYPE_OPTIONS = ("dtype", "torch_dtype")
 _PLACES_WEIGHTS = ("device_map", "quantization_config", "state_dict", "tp_plan")
 
 
@@ -45,10 +45,10 @@ def from_pretrained(
     """Like transformers' ``from_pretrained``, but the weights go straight into ``manager``.
 
     Args:
-        name: A name on the hub, or a folder.
+        name: A name on the hub, or a folder: of a model, a PEFT adapter, or both.
         manager: The model is managed by it.
         quantize: A format of ``nn.quantize_model``. Each weight is quantized as it is read.
-        skip: The layers that ``quantize`` leaves, as for ``nn.quantize_model``.
+        skip: The layers to leave dense, as for ``nn.quantize_model``, even if the file has them packed.
         gguf_file: A Llama-family GGUF file, in ``name`` or anywhere. Its weights stay packed.
         model_class: A model class or an Auto class. By default, the architecture that the config names.
         **kwargs: For transformers: ``dtype``, ``revision``, ``attn_implementation``, config overrides.
@@ -60,46 +60,87 @@ def from_pretrained(
             raise OptionError(f"torchspill.hf.from_pretrained does not support {option}=. Leave it out.")
     if quantize is not None:
         canonical_format(quantize)
-    elif skip is not None:
-        raise OptionError("skip= names the layers that quantize= leaves. Pass both, or neither.")
     transformers = require("transformers", "torchspill.hf")
-    name = os.fspath(name)
-    hub = {option: kwargs.pop(option) for option in _HUB_OPTIONS if option in kwargs}
-    remote_code = {"trust_remote_code": kwargs.pop("trust_remote_code", None)}
-    variant, use_safetensors = kwargs.pop("variant", None), kwargs.pop("use_safetensors", None)
-    gguf = None if gguf_file is None else GGUFModel(find_file(name, os.fspath(gguf_file), **hub))
-    if gguf is not None:
-        kwargs = _with_gguf_config(transformers, gguf, kwargs)
-    config, kwargs = _load_config(transformers, name, kwargs, {**hub, **remote_code})
-    model_class = _resolve_class(transformers, config, model_class, remote_code)
-    quantizer = (
-        None if quantize is None else Quantizer(model_class, config, quantize, skip, _dtype_asked(kwargs))
-    )
+    if model_class is not None and not (
+        isinstance(model_class, type)
+        and (issubclass(model_class, transformers.PreTrainedModel) or hasattr(model_class, "from_config"))
+    ):
+        raise OptionError(f"model_class must be a transformers model or Auto class, not {model_class!r}.")
+    name = os.path.expanduser(name)
+    for option in ("config", "cache_dir"):
+        if isinstance(kwargs.get(option), str | os.PathLike):
+            kwargs[option] = os.path.expanduser(kwargs[option])
     wants_info = kwargs.pop("output_loading_info", False)
+    quantizer = Quantizer(quantize, skip, from_gguf=gguf_file is not None)
 
-    # transformers does the renaming, casting, merging and tying, on tensors that are already paged.
-    with manager._building(), _quiet_in_a_log(transformers):
-        if gguf is None:
-            paths = find_weight_files(name, variant, use_safetensors, **hub)
-            read = (entry for path in paths for entry in read_weights(path, manager._pager))
-            weights = dict(read if quantizer is None else itertools.starmap(quantizer.as_read, read))
+    with manager._building(), _quiet_in_a_log(transformers), streaming(manager._pager, quantizer):
+        if gguf_file is None:
+            model, info = _load(transformers, name, model_class, kwargs)
         else:
-            weights = gguf.read_weights(manager._pager, config)
-        model, info = model_class.from_pretrained(
-            None, config=config, state_dict=weights, output_loading_info=True, **kwargs
+            path = os.path.expanduser(gguf_file)
+            model, info = _load_gguf(transformers, name, path, model_class, manager._pager, kwargs)
+    quantizer.finish(model)
+    if getattr(model, "peft_config", None) and info["unexpected_keys"]:
+        warnings.warn(
+            f"transformers found no place in a {type(model).__name__} for some of the adapter's weights, "
+            f"such as {min(info['unexpected_keys'])!r}. Pass the model_class= that it was trained with. If "
+            "this is that class, call peft.set_peft_model_state_dict(model, peft.load_peft_weights(name)).",
+            stacklevel=2,
         )
-    weights.clear()
-    if gguf is not None:
-        gguf.check_whole(info["missing_keys"], info["unexpected_keys"])
-    if quantizer is not None:
-        quantizer.finish(model, info["missing_keys"])
-
-    model.name_or_path = model.config.name_or_path = name
-    if model.can_generate() and kwargs.get("generation_config") is None and gguf is None:
-        with contextlib.suppress(OSError):  # Many models have no such file, and use their config's settings.
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     manager.manage(model)
     return (model, info) if wants_info else model
+
+
+def _load(transformers: Any, name: str, model_class: Any, kwargs: dict[str, Any]) -> Any:
+    """The config is read here only for the class, and to refuse another library's quantization."""
+    config, hub = kwargs.get("config"), _hub_options(kwargs)
+    if isinstance(config, transformers.PreTrainedConfig):
+        settings = vars(config)
+    else:
+        source = config or _find_adapter(name, hub, kwargs.get("adapter_kwargs"))[1]
+        settings = transformers.PreTrainedConfig.get_config_dict(source, **hub)[0] | kwargs
+    _check_unquantized(name, settings)
+    model_class = model_class or _class_named(transformers, settings.get("architectures"))
+    return model_class.from_pretrained(name, output_loading_info=True, **kwargs)
+
+
+def _load_gguf(
+    transformers: Any, name: str, path: str, model_class: Any, pager: Pager, kwargs: dict[str, Any]
+) -> Any:
+    """transformers would expand the file's weights, so it gets them as a state dict."""
+    hub, remote_code = _hub_options(kwargs), {"trust_remote_code": kwargs.pop("trust_remote_code", None)}
+    adapter_name, adapter_kwargs = kwargs.pop("adapter_name", "default"), kwargs.pop("adapter_kwargs", None)
+    kwargs = {key: value for key, value in kwargs.items() if key not in (*hub, "variant")}
+    adapter, base = None, name
+    if os.path.isdir(name) or not os.path.isfile(path):  # Otherwise the name is only a label.
+        adapter, base, adapter_kwargs = _find_adapter(name, hub, adapter_kwargs)
+    if not os.path.isfile(path):
+        is_beside = os.path.isfile(os.path.join(name, hub.get("subfolder", ""), path))
+        path = transformers.utils.cached_file(name if is_beside else base, path, **hub)
+
+    gguf = GGUFModel(Path(path))
+    dtype = kwargs.pop("dtype", None) or kwargs.get("torch_dtype")
+    kwargs.pop("torch_dtype", None)
+    config, kwargs = _gguf_config(transformers, gguf, kwargs, hub | remote_code)
+    _check_unquantized(name, vars(config))
+    model_class = model_class or _class_named(transformers, config.architectures)
+    if not issubclass(model_class, transformers.PreTrainedModel):
+        with torch.device("meta"):
+            model_class = type(model_class.from_config(copy.deepcopy(config), **remote_code))
+    model, info = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=gguf.read_weights(pager, config),
+        dtype=torch.float32 if dtype in (None, "auto") else dtype,
+        output_loading_info=True,
+        **kwargs,
+    )
+    gguf.check_whole(info["missing_keys"], info["unexpected_keys"])
+    model.name_or_path = model.config.name_or_path = name
+    if adapter is not None:
+        options = hub | (adapter_kwargs or {})
+        info = model.load_adapter(adapter, adapter_name=adapter_name, adapter_kwargs=options).to_dict()
+    return model, info
 
 
 @contextlib.contextmanager
@@ -117,58 +158,49 @@ def _quiet_in_a_log(transformers: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _with_gguf_config(transformers: Any, gguf: GGUFModel, kwargs: dict[str, Any]) -> dict[str, Any]:
-    if _dtype_asked(kwargs) is None:
-        kwargs = {key: value for key, value in kwargs.items() if key != "torch_dtype"} | {
-            "dtype": torch.float32
-        }
-    if kwargs.get("config") is not None:
-        return kwargs
-    settings, dtypes = gguf.config_dict(), {key: kwargs.pop(key) for key in _DTYPE_OPTIONS if key in kwargs}
-    config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
-    config, kwargs = config_class.from_dict(settings, return_unused_kwargs=True, **kwargs)
-    return kwargs | dtypes | {"config": config}
+def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {option: kwargs[option] for option in _HUB_OPTIONS if option in kwargs}
 
 
-def _dtype_asked(kwargs: dict[str, Any]) -> torch.dtype | None:
-    asked = kwargs.get("dtype") or kwargs.get("torch_dtype")
-    asked = vars(torch).get(asked) if isinstance(asked, str) else asked
-    return asked if isinstance(asked, torch.dtype) else None
+def _find_adapter(name: str, hub: dict[str, Any], adapter_kwargs: dict[str, Any] | None) -> Any:
+    """Where the adapter is, if there is one; where its base model is; and the options for loading it."""
+    from transformers.integrations.peft import maybe_load_adapters
+
+    return maybe_load_adapters(name, dict(hub), **adapter_kwargs or {})
 
 
-def _load_config(
-    transformers: Any, name: str, kwargs: dict[str, Any], source: dict[str, Any]
+def _gguf_config(
+    transformers: Any, gguf: GGUFModel, kwargs: dict[str, Any], source: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The config with the overrides in ``kwargs``, and the rest of them."""
     config = kwargs.pop("config", None)
-    if not isinstance(config, transformers.PreTrainedConfig):
-        # These say how to load. Taken as overrides, they would hide the checkpoint's own dtype.
-        dtypes = {key: kwargs.pop(key) for key in _DTYPE_OPTIONS if key in kwargs}
-        config, kwargs = transformers.AutoConfig.from_pretrained(
-            config or name, return_unused_kwargs=True, **source, **kwargs
-        )
-        kwargs = {
-            key: value for key, value in kwargs.items() if key not in (*source, "name_or_path")
-        } | dtypes
-    if getattr(config, "quantization_config", None) is not None:
+    if isinstance(config, transformers.PreTrainedConfig):
+        return config, kwargs
+    if config is None:
+        settings = gguf.config_dict()
+        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+        return config_class.from_dict(settings, return_unused_kwargs=True, **kwargs)  # type: ignore[no-any-return]
+    config, kwargs = transformers.AutoConfig.from_pretrained(
+        config, return_unused_kwargs=True, **source, **kwargs
+    )
+    return config, {key: value for key, value in kwargs.items() if key not in (*source, "name_or_path")}
+
+
+def _check_unquantized(name: str, settings: dict[str, Any]) -> None:
+    text = settings.get("text_config") or {}
+    parts = (settings, text if isinstance(text, dict) else vars(text))
+    if any(each.get("quantization_config") is not None for each in parts):
         raise FormatError(
             f"{name!r} is quantized by another library. Load the unquantized model, with quantize=."
         )
-    return config, kwargs
 
 
-def _resolve_class(transformers: Any, config: Any, model_class: Any, remote_code: dict[str, Any]) -> Any:
-    if model_class is None:
-        architecture = next(iter(config.architectures or ()), "AutoModel")
-        model_class = getattr(transformers, architecture, None)
-        if not isinstance(model_class, type):
-            raise FormatError(
-                f"transformers has no class {architecture!r}, which the model's config names. "
-                "Pass model_class=, such as transformers.AutoModelForCausalLM."
-            )
-    if issubclass(model_class, transformers.PreTrainedModel):
-        return model_class
-    if not hasattr(model_class, "from_config"):
-        raise OptionError(f"model_class must be a transformers model or Auto class, not {model_class!r}.")
-    with torch.device("meta"):
-        return type(model_class.from_config(copy.deepcopy(config), **remote_code))
+def _class_named(transformers: Any, architectures: list[str] | None) -> Any:
+    architecture = next(iter(architectures or ()), "AutoModel")
+    model_class = getattr(transformers, architecture, None)
+    if not isinstance(model_class, type):
+        raise FormatError(
+            f"transformers has no class {architecture!r}, which the model's config names. "
+            "Pass model_class=, such as transformers.AutoModelForCausalLM."
+        )
+    return model_class

@@ -1,11 +1,10 @@
-"""Finds a pretrained model's weight files, and streams them into a manager."""
+"""Streams a pretrained model's weight files into a manager."""
 
 import json
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,30 +24,6 @@ from torchspill.quant.packed import PackedTensor
 _BYTES_FOR_EACH_MAPPING = 32 * MIB
 
 
-def find_weight_files(name: str, variant: str | None, safetensors: bool | None, **hub: Any) -> list[Path]:
-    """Downloads them if need be. Safetensors come first, unless ``safetensors`` chooses."""
-    from transformers.utils import cached_file
-
-    def fetch(filename: str) -> Path | None:
-        found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
-        return None if found is None else Path(found)
-
-    formats = {True: ("model", "safetensors"), False: ("pytorch_model", "bin")}
-    infix = f".{variant}" if variant else ""
-    tried = []
-    for stem, suffix in formats.values() if safetensors is None else [formats[safetensors]]:
-        single, index = f"{stem}{infix}.{suffix}", f"{stem}.{suffix}.index{infix}.json"
-        if (path := fetch(single)) is not None:
-            return [path]
-        if (path := fetch(index)) is not None:
-            shards = {shard: fetch(shard) for shard in _shard_names(path)}
-            if missing := [shard for shard, found in shards.items() if found is None]:
-                raise FormatError(f"{path} lists {missing[0]!r}, which is missing. Download the model again.")
-            return [found for found in shards.values() if found is not None]
-        tried += [single, index]
-    raise FormatError(f"{name!r} has no weights: none of {', '.join(tried)} is there. Check the name.")
-
-
 def _shard_names(index: Path) -> list[str]:
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -61,11 +36,9 @@ def _shard_names(index: Path) -> list[str]:
     return names
 
 
-def find_file(name: str, filename: str, **hub: Any) -> Path:
-    """``filename`` is a path, or a file in the model's folder or repository."""
-    from transformers.utils import cached_file
-
-    return Path(filename if Path(filename).is_file() else cached_file(name, filename, **hub))
+def check_readable(path: Path) -> None:
+    path.stat()  # An OSError if it is missing, and a FormatError if it is damaged.
+    _Reader(path)
 
 
 def read_weights(path: Path, pager: Pager) -> Iterator[tuple[str, Tensor]]:

@@ -1,0 +1,114 @@
+"""Lets transformers' own ``from_pretrained`` choose a model's files, and reads them in its stead.
+
+It has no public hook between the two, so a few of its functions are wrapped for the length of a load.
+"""
+
+import contextlib
+import json
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchspill.errors import FormatError
+from torchspill.hf.quantizer import Quantizer
+from torchspill.hf.weights import _shard_names, check_readable, read_weights
+from torchspill.memory.pager import Pager
+from torchspill.quant import load_safetensors
+
+_one_at_a_time = threading.RLock()
+
+
+class _NoWeightsError(FormatError, OSError):
+    """After an OSError, transformers tries an adapter's other file name."""
+
+
+@contextlib.contextmanager
+def streaming(pager: Pager, quantizer: Quantizer) -> Iterator[None]:
+    from transformers import PreTrainedModel, modeling_utils
+
+    def load(
+        original: Any,
+        model: nn.Module,
+        state_dict: dict[str, Tensor] | None,
+        checkpoint_files: list[str] | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers does the renaming, casting and merging, on tensors that are already paged."""
+        as_read = quantizer.start(model)
+        if state_dict is None:
+            read = (entry for path in checkpoint_files or () for entry in read_weights(Path(path), pager))
+            state_dict = {name: as_read(name, weight) for name, weight in read}
+        result = original(model, state_dict, checkpoint_files, *args, **kwargs)
+        state_dict.clear()
+        quantizer.note_unloaded(model)
+        return result
+
+    def load_adapter(original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        quantizer.finish(model)
+        return original(model, *args, **kwargs)
+
+    with (
+        _one_at_a_time,
+        _wrapped(modeling_utils, "_get_resolved_checkpoint_files", _find_files),
+        _wrapped(modeling_utils, "get_checkpoint_shard_files", _find_shards),
+        _wrapped(modeling_utils, "load_state_dict", _look_at_dtypes),
+        _wrapped(PreTrainedModel, "_load_pretrained_model", load),
+        _wrapped(PreTrainedModel, "load_adapter", load_adapter),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """``wrapper`` gets the original function first. Other threads' calls go straight to that."""
+    own, original, thread = vars(owner).get(name), getattr(owner, name), threading.get_ident()
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return wrapper(original, *args, **kwargs)
+
+    is_unbound = isinstance(own, staticmethod | classmethod)
+    setattr(owner, name, staticmethod(replacement) if is_unbound else replacement)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
+
+
+def _find_files(original: Any, pretrained_model_name_or_path: str | None, *args: Any, **kwargs: Any) -> Any:
+    try:
+        files, metadata = original(pretrained_model_name_or_path, *args, **kwargs)
+        for path in files or ():
+            check_readable(Path(path))
+    except OSError as error:
+        raise _NoWeightsError(
+            f"{pretrained_model_name_or_path!r} has no weights, or not all of them: "
+            f"{str(error).rstrip('.')}. Check the name, or download the model again."
+        ) from error
+    return files, metadata
+
+
+def _look_at_dtypes(original: Any, file: str, *args: Any, **kwargs: Any) -> Any:
+    """Where the config has no dtype. That of a packed weight is not that of its scales."""
+    tensors = original(file, *args, **kwargs)
+    return load_safetensors(file) if any(name.endswith(":qdata") for name in tensors) else tensors
+
+
+def _find_shards(original: Any, name: str, index: str, **kwargs: Any) -> Any:
+    _shard_names(Path(index))  # transformers' errors for a damaged index do not name it.
+    contents = json.loads(Path(index).read_bytes())
+    if isinstance(contents.get("metadata"), dict):
+        return original(name, index, **kwargs)
+    with tempfile.NamedTemporaryFile("w") as whole:  # transformers insists on this entry, even if empty.
+        json.dump(contents | {"metadata": {}}, whole)
+        whole.flush()
+        return original(name, whole.name, **kwargs)
