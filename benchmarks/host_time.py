@@ -1,7 +1,7 @@
 """The training thread's CPU time, paged over plain. It exits with 1 if a target is missed.
 
-full, lora, token  A Llama so narrow that its kernels cost next to nothing, so this is the time that a GPU would
-                   wait for: full training, LoRA, and one token without gradients.
+full, lora, token         Full training, LoRA, and one token without gradients, on a Llama so narrow that its
+                          kernels cost next to nothing. So this is the time that a GPU would wait for.
 smol-lora, smol-generate  SmolLM2-135M: a LoRA step of 128 tokens, and 16 new tokens.
 """
 
@@ -67,8 +67,8 @@ def serve(connection):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     job = None
-    while True:
-        if (order := connection.recv()) != "step":
+    for order in iter(connection.recv, None):
+        if order != "step":
             if job and job.manager:
                 job.manager.close(discard=True)
             job = Job(*order)
@@ -107,6 +107,8 @@ def main(args):
                 flush=True,
             )
             met &= not missed
+    for side in sides:
+        side.send(None)
     return 0 if met else 1
 
 

@@ -5,9 +5,10 @@ import enum
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -50,15 +51,19 @@ def never_compiled(function: Function) -> Function:
         return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     # Or the compiler would try this frame itself, wherever it lets code run eagerly.
+    return cast(Function, never_compiled_unless_inlined(call))
+
+
+def never_compiled_unless_inlined(function: Function) -> Function:
+    """Like ``never_compiled``, at no cost, but the compiler may trace into it from a caller."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(cast(Any, call).__code__, frames._FrameExecStrategy(skip, skip))
-    return cast(Function, call)
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
-def as_class(cls: type, tensor: Tensor, requires_grad: bool = False) -> Any:
-    """A tensor of class ``cls`` with the storage and layout of ``tensor``."""
-    return Tensor._make_subclass(cls, tensor, requires_grad)  # type: ignore[arg-type]
+# as_class(cls, tensor, requires_grad=False) is a tensor of that class, with the same storage and layout.
+as_class: Callable[..., Any] = Tensor._make_subclass
 
 
 def storage_at(address: int, nbytes: int, owner: object = None, device: torch.device = CPU) -> UntypedStorage:
@@ -68,8 +73,7 @@ def storage_at(address: int, nbytes: int, owner: object = None, device: torch.de
     return storage  # type: ignore[no-any-return]
 
 
-def storage_id(storage: UntypedStorage) -> int:
-    return storage._cdata  # type: ignore[no-any-return]
+storage_id: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 
 
 def storage_is_held(holder: object, name: str) -> bool:
@@ -96,9 +100,19 @@ def borrows_its_memory(storage: UntypedStorage) -> bool:
     return False
 
 
+def _bits_of(*keys: Any) -> int:
+    return functools.reduce(operator.or_, map(_C.DispatchKeySet, keys)).raw_repr()  # type: ignore[no-any-return]
+
+
+_keys_of = _C._dispatch_keys
+_ORDINARY_ON_THE_CPU = _bits_of(_Key.CPU, _Key.ADInplaceOrView, _Key.AutogradCPU, _Key.AutocastCPU)
+_WRAPPER_ON_THE_CPU = _bits_of(_Key.CPU, _Key.ADInplaceOrView, _Key.AutogradCPU, _Key.BackendSelect)
+_WRAPPER_ON_THE_CPU |= _bits_of(_Key.Python, _Key.PythonTLSSnapshot)
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is only a layout over memory: not sparse, nested, lazy, meta, or a wrapper."""
-    return (
+    return _keys_of(tensor).raw_repr() == _ORDINARY_ON_THE_CPU or (
         not tensor.is_meta
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor._python_dispatch)  # type: ignore[attr-defined]
@@ -148,24 +162,21 @@ def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
     return library
 
 
-def intercept_for_wrappers(ops: Iterable[Op], handler: Callable[..., Any]) -> object:
-    """While the result lives, these ops call ``handler(op, go_on, args, kwargs)`` before autograd sees them.
+def intercept_for_wrappers(op: Op, handler: Callable[..., Any]) -> object:
+    """While the result lives, ``handler(is_plain, args, kwargs)`` gets the op before autograd does.
 
-    That is only if an operand is of some wrapper subclass, or a mode is active: others lack the key.
+    That is only if an operand is of some wrapper subclass, or a mode is active: others lack the key. It may
+    return NotImplemented. ``is_plain`` says that only autograd, on the CPU, is to see the op.
     """
-    library = torch.library.Library("aten", "IMPL")
+    library, usual = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(op, "PythonTLSSnapshot")
 
-    def intercept(op: Op) -> None:
-        usual = torch.library.get_kernel(op, "PythonTLSSnapshot")
+    @never_compiled_unless_inlined
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_plain = not (keys.raw_repr() & ~_WRAPPER_ON_THE_CPU or count_dispatch_modes() or in_forward_mode())
+        result = handler(is_plain, args, kwargs)
+        return usual.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
 
-        @never_compiled
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            return handler(op, functools.partial(usual.call_boxed, keys), args, kwargs)
-
-        library.impl(op, kernel, "PythonTLSSnapshot", with_keyset=True)
-
-    for op in ops:
-        intercept(op)
+    library.impl(op, kernel, "PythonTLSSnapshot", with_keyset=True)
     return library
 
 
@@ -204,6 +215,10 @@ def tensor_holders(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, A
     return module._parameters, module._buffers
 
 
+tables_of = operator.attrgetter("_parameters", "_buffers", "_modules")
+compiled_in_place = operator.attrgetter("_compiled_call_impl")
+
+
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
@@ -221,8 +236,7 @@ def other_holders(tensor: Tensor) -> int:
     return int(_C.TensorBase._use_count(tensor)) - 1
 
 
-def base_of(view: Tensor) -> Tensor | None:
-    return view._base
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 
 def swap_contents(tensor: Tensor, other: Tensor) -> None:
@@ -337,6 +351,14 @@ def only_autograd_is_watching(operands: tuple[object, ...]) -> bool:
 any_requires_grad = _C._any_requires_grad
 
 
+def kernel_of(op: Op) -> Callable[..., Any]:
+    """Calls the op, without its Python frame."""
+    return op._op  # type: ignore[no-any-return]
+
+
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
 def schema(op: Op) -> Any:
     return op._schema
 
@@ -391,8 +413,7 @@ def bumps_versions_itself(op: Op) -> bool:
     return _has_kernel(op, "ADInplaceOrView")
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version  # type: ignore[no-any-return]
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def unbox_work(result: object) -> Any:

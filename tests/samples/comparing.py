@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import torchspill
 
 from support import THOROUGH, evict_all, is_paged
+from support.inside import make_disk_instant
 
 
 class Verdict(Enum):
@@ -36,11 +37,14 @@ class Plain:
 
 
 class Paged:
-    """Pages tensors by making them parameters of a managed module."""
+    """Pages tensors by making them parameters of a managed module. Without ``evicts``, they stay in place."""
 
-    def __init__(self, budget="64MiB"):
-        self.holder = nn.Module()
-        self.manager = torchspill.manage(self.holder, budget, tune_allocator=False)
+    def __init__(self, budget="1GiB", evicts=True):
+        self.holder, self.evicts = nn.Module(), evicts
+        # A disk's latency and its threads would take most of the time, and other tests have those.
+        with warnings.catch_warnings(action="ignore"):
+            self.manager = torchspill.manage(self.holder, budget, tune_allocator=False, spill_dir="/dev/shm")
+        make_disk_instant(self.manager)
 
     def manage(self, module):
         self.manager.manage(module)
@@ -55,7 +59,8 @@ class Paged:
             pytest.fail("An operand was not paged.")  # Not an Exception, so it is no verdict.
 
     def evict(self):
-        evict_all(self.manager)
+        if self.evicts:
+            evict_all(self.manager)
 
 
 def is_dense(value):
@@ -127,8 +132,8 @@ def _values(tensor):
 
 
 class Judge:
-    def __init__(self, paged):
-        self.paged = paged
+    def __init__(self, sides):
+        self.sides = sides
         self.tally = Counter()
         self.faults = []
 
@@ -139,20 +144,21 @@ class Judge:
         self.tally["samples (of several cases each) were left out"] += len(samples) - len(kept)
         return kept
 
-    def compare(self, where, program, values_are_defined=True):
-        verdict, reason = verdict_on(program, self.paged, values_are_defined)
-        self.tally[verdict.value] += 1
-        if verdict not in (Verdict.EQUAL, Verdict.BOTH_RAISE):
-            self.faults.append(f"{where}: {verdict.name}: {reason[:400]}")
+    def compare(self, where, program, values_are_defined=True, both_sides=True):
+        expected = outcome(program, Plain())
+        for side in self.sides if both_sides else self.sides[:1]:
+            verdict, reason = verdict_on(outcome(program, side), expected, values_are_defined)
+            self.tally[verdict.value] += 1
+            if verdict not in (Verdict.EQUAL, Verdict.BOTH_RAISE):
+                self.faults.append(f"{where}, {side.evicts=}: {verdict.name}: {reason[:400]}")
 
     def conclude(self):
         assert not self.faults, "\n".join(self.faults[:10])
         assert self.tally[Verdict.EQUAL.value], "No case ran on either side."
 
 
-def verdict_on(program, paged, values_are_defined):
+def verdict_on(actual, expected, values_are_defined):
     """A verdict, and what led to it."""
-    expected, actual = outcome(program, Plain()), outcome(program, paged)
     if isinstance(expected, Exception):
         if isinstance(actual, Exception):
             return Verdict.BOTH_RAISE, ""

@@ -14,7 +14,7 @@ _tally = Counter()
 @pytest.fixture(scope="session")
 def _paged():
     gc.freeze()
-    return Paged()
+    return [Paged(), Paged(evicts=False)]
 
 
 @pytest.fixture

@@ -50,7 +50,9 @@ def _program(function, operands, choose=_everything, context=contextlib.nullcont
         with context():
             result = function(first, *args, **kwargs)
         side.evict()
-        return result, gradients(result, dense_tensors(mine)) if backward else (), mine
+        # Reading the operands back shows any write. Once for each kind of call is enough.
+        written = mine if choose is _everything and not backward else ()
+        return result, gradients(result, dense_tensors(mine)) if backward else (), written
 
     return run
 
@@ -112,5 +114,7 @@ def test_op(op, judge):
             # lstsq's default driver reads memory that it never set, so plain PyTorch does not repeat itself.
             with _with_memory_initialised(op.name == "linalg.lstsq"):
                 for way, program in cases(op, sample, differentiable):
-                    judge.compare(f"{dtype}, sample {index}, {way}", program, "empty" not in op.name)
+                    # To save time, only two dtypes also run with nothing evicted.
+                    where, both_sides = f"{dtype}, sample {index}, {way}", dtype in (dtypes[0], other)
+                    judge.compare(where, program, "empty" not in op.name, both_sides)
     judge.conclude()

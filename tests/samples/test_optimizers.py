@@ -56,10 +56,10 @@ def _program(info, options, dtype):
 @pytest.mark.parametrize("info", optim_db, ids=lambda info: info.name)
 def test_optimizer(info, judge):
     # L-BFGS needs two of its flat vectors whole.
-    judge.paged = Paged("512KiB" if info.step_requires_closure else "256KiB")
+    judge.sides = [Paged("512KiB" if info.step_requires_closure else "256KiB"), judge.sides[1]]
     for dtype in DTYPES if THOROUGH else DTYPES[:1]:
         samples = inputs_with_each_kernel("cpu", dtype, info, skip=("differentiable",))
         for sample in judge.some(samples, 4):
             judge.compare(f"{dtype}, {sample.kwargs}", _program(info, sample.kwargs, dtype))
     judge.conclude()
-    assert_paged_within_budget(judge.paged.manager)
+    assert_paged_within_budget(judge.sides[0].manager)

@@ -29,8 +29,11 @@ from torchspill.memory.tiers.host import HostTier
 
 
 def is_paged(tensor):
-    """A wrapper whose values really are in blocks."""
-    return isinstance(tensor, PagedTensor) and storage_of(tensor).outside() is None
+    """A wrapper whose values are in blocks, or will be as soon as room is needed."""
+    if not isinstance(tensor, PagedTensor):
+        return False
+    storage = storage_of(tensor)
+    return storage.outside() is None or (storage.reals is not None and not storage.is_aliased())
 
 
 def paged(manager, tensor):
@@ -48,6 +51,7 @@ def count_storages(tensors):
 def evict_all(manager):
     pager = manager._pager
     with pager.exclusive():
+        pager.start_moving()
         pager.page_all_unshared()
         for frame in [frame for frame in pager.gpu.residents if not frame.pins] if pager.gpu else ():
             pager.gpu.evict(frame)
@@ -61,8 +65,9 @@ def evict_all(manager):
 def assert_ledger_matches_blocks(manager):
     ledger, stats, pager = manager.ledger, manager.stats(), manager._pager
     blocks = [block for storage in pager.storages for block in storage.blocks]
-    for tier in ("cpu", "disk"):
-        assert ledger.total(tier) == sum(block.size for block in blocks if block.tier == tier)
+    in_place = sum(storage.backing.padded_bytes for storage in pager.storages if storage.reals is not None)
+    for tier, others in (("cpu", in_place + pager.in_place.activation_bytes()), ("disk", 0)):
+        assert ledger.total(tier) == others + sum(block.size for block in blocks if block.tier == tier)
     assert ledger.total("cpu") + pager.mover.host.pooled_bytes == stats.used_bytes["cpu"]
     assert ledger.total(state=TensorState.COMPUTE) == stats.pinned_bytes
 

@@ -34,13 +34,13 @@ def hand_over(old: Node, leaf: Tensor, old_contents: Tensor, only_accumulates: b
     old.metadata[_SUCCESSOR] = new  # type: ignore[index]  # A leaf holds its accumulator only weakly.
     private.retarget_multi_grad_hooks(leaf, old, new)
     old.register_prehook(_refuse)
-    if only_accumulates and private.is_ordinary(old_contents):
+    if only_accumulates:
         # The last step's loss keeps the old contents alive, and must not keep their bytes.
-        private.set_data(old_contents, old_contents.new_empty(()).expand(old_contents.shape))
+        nothing = torch.empty((), dtype=leaf.dtype, device=leaf.device).expand(leaf.shape)
+        private.set_data(old_contents, nothing)
+        _Superseded.stand_for(old_contents, leaf)
     elif old_contents.requires_grad:
         old_contents.register_hook(_refuse)  # A trace holds the old contents, and makes new graphs of them.
-    if only_accumulates:
-        _Superseded.stand_for(old_contents, leaf)
 
 
 def _accumulator_of(leaf: Tensor) -> Node:

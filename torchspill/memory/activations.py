@@ -3,30 +3,30 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from torchspill import _torch_private as private
+from torchspill.memory.in_place import Activation
 from torchspill.memory.pager import Pager
-from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.paged import read_whole
+from torchspill.memory.stateful.paged import PagedTensor, read_whole
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, storage_of
 
-_LABEL = Label(Kind.ACTIVATION, "the forward pass")
+
+class _Part(NamedTuple):
+    """Of a tensor that was paged already."""
+
+    storage: PagedStorage
+    layouts: list[Layout]
 
 
-class _Saved(NamedTuple):
-    """``tensor`` is the saved tensor itself or, if that is paged here, an empty one with its version."""
-
-    tensor: Tensor
-    version: int
-    layout: Layout | None = None
-    storage: PagedStorage | None = None
-    # While a leaf lives it is used itself, as autograd would see ``leaf.data = other``.
-    leaf: weakref.ref[Tensor] | None = None
+# The saved tensor, or an alias that keeps its version; that version; where its values are, and which layout
+# there is its own; and, of a leaf, the leaf, which is used while it lives, as autograd would see
+# ``leaf.data = other``. A plain tuple, as there is one for each operand of each op.
+_Saved: TypeAlias = tuple[Tensor, int, Activation | _Part | None, int, weakref.ref[Tensor] | None]
 
 
 class Activations:
@@ -55,23 +55,35 @@ class Activations:
         if self.is_current():
             private.pop_saved_tensor_hooks()
 
-    @private.never_compiled
+    @private.never_compiled_unless_inlined
     def __call__(self, tensor: Tensor) -> _Saved:
-        pager, version = self._pager(), private.version(tensor)
-        if (
-            pager is None
-            or pager.closed
-            or not (_is_worth_paging(tensor) and pager.already_serves(tensor.device))
-        ):
+        pager = self._pager()
+        if type(tensor) is not Tensor or pager is None or pager.closed or not private.is_ordinary(tensor):
             return _kept(tensor)
-        with pager.exclusive():
-            pager.prepare()
-            storage = pager.adopt(tensor.untyped_storage(), _LABEL)
-            pager.shared.note_saved(storage, tensor.nbytes)
-        witness = tensor.detach()
-        private.set_data(witness, torch.empty(0, device=tensor.device))
-        leaf = weakref.ref(tensor) if tensor.is_leaf else None
-        return _Saved(witness, version, Layout.of(tensor), storage, leaf)
+        ordinary, base = tensor.untyped_storage(), private.base_of(tensor)
+        nbytes = ordinary.nbytes()
+        if nbytes < SMALLEST_PAGED_BYTES and (base is None or not isinstance(base, PagedTensor)):
+            return _kept(tensor)
+        if not (tensor.is_cpu or pager.already_serves(tensor.device)):
+            return _kept(tensor)
+        if base is not None and not isinstance(base, PagedTensor) and nn.Parameter in type(base).__mro__:
+            return _kept(tensor)
+        if tensor.nbytes < nbytes and not isinstance(base, PagedTensor):
+            # A batch may be a small view of a data set: an array, a mapped file or a tensor.
+            if not ordinary.resizable() and 2 * tensor.nbytes < nbytes:
+                return _kept(tensor)
+            nbytes = nbytes if tensor.requires_grad else tensor.nbytes
+        alias, leaf = tensor.detach(), weakref.ref(tensor) if tensor.is_leaf else None
+        with pager.counting:
+            activation = pager.in_place.keep_activation(alias, ordinary, nbytes)
+            index = 0 if activation is None else len(activation.tensors) - 1
+        if activation is None:
+            del ordinary
+            with pager.exclusive():
+                pager.start_moving()
+                pager.prepare()
+                pager.page_activation(activation := Activation(pager.in_place, 0, alias))
+        return alias, private.version(tensor), activation, index, leaf
 
 
 def step_aside() -> None:
@@ -81,8 +93,9 @@ def step_aside() -> None:
 
 
 def _kept(tensor: Tensor) -> _Saved:
-    # An output that held its own graph would never be freed.
-    return _Saved(tensor if tensor.is_leaf else tensor.detach(), private.version(tensor))
+    # An output that held its own graph would never be freed. A view of a leaf is no op's saved output.
+    is_no_output = tensor.is_leaf or ((base := private.base_of(tensor)) is not None and base.is_leaf)
+    return tensor if is_no_output else tensor.detach(), private.version(tensor), None, 0, None
 
 
 @contextlib.contextmanager
@@ -102,7 +115,8 @@ def saving_copies_as(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
             return unpack_others, pack_others(tensor)
         skipped, layout = Layout.of(original).byte_range()[0], Layout.of(tensor)
         layout = layout._replace(offset=layout.offset + skipped // tensor.itemsize)
-        return _unpack, _Saved(original.detach(), private.version(original), layout, storage_of(original))
+        part = _Part(storage_of(original), [layout])
+        return _unpack, (original.detach(), private.version(original), part, 0, None)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, _unpack_by_its_packer):
         yield
@@ -113,33 +127,33 @@ def _unpack_by_its_packer(packed: tuple[Callable[..., Tensor], Any]) -> Tensor:
     return packed[0](packed[1])
 
 
-def _is_worth_paging(tensor: Tensor) -> bool:
-    return (
-        type(tensor) is Tensor
-        and private.is_ordinary(tensor)
-        and tensor.untyped_storage().nbytes() >= SMALLEST_PAGED_BYTES
-        and not isinstance(private.base_of(tensor), nn.Parameter)
-        # A batch may be a small view of a data set that is an array or a mapped file.
-        and (tensor.untyped_storage().resizable() or 2 * tensor.nbytes >= tensor.untyped_storage().nbytes())
-    )
-
-
-@private.never_compiled
+@private.never_compiled_unless_inlined
 def _unpack(saved: _Saved) -> Tensor:
     """Gives an ordinary tensor, since some backward formulas take other paths for a subclass."""
-    tensor, version, layout, storage, leaf = saved
+    tensor, version, activation, index, leaf = saved
     # Hooks switch off autograd's own check.
     if private.version(tensor) != version:
+        shape = (
+            tensor.shape if activation is None or not activation.layouts else activation.layouts[index].shape
+        )
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a tensor of shape {list(layout.shape if layout else tensor.shape)} is at version "
+            f"a tensor of shape {list(shape)} is at version "
             f"{private.version(tensor)}; expected version {version} instead. Hint: enable anomaly detection "
             "to find the operation, with torch.autograd.set_detect_anomaly(True)."
         )
-    if layout is None or storage is None:
-        return tensor
+    if activation is None:
+        # Its ops then need no dispatch. But a graph for second derivatives must see the weight's own version.
+        is_in_passing = isinstance(tensor, PagedTensor) and not torch.is_grad_enabled()
+        real = storage_of(tensor).real_for(tensor) if is_in_passing else None
+        return tensor if real is None else real
     if leaf is not None and (alive := leaf()) is not None:
         return alive
+    if activation.storage is None:
+        values = private.get_data(tensor)
+        if activation.storage is None:  # Or another thread has paged it meanwhile.
+            return values
+    storage = activation.storage
     with storage.pager.exclusive():
-        outside = storage.outside()
+        outside, layout = storage.outside(), activation.layouts[index]
         return read_whole(storage, layout) if outside is None else layout.over(outside)

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import itertools
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torchspill import _torch_private as private
 from torchspill._sizes import KIB, MIB, format_size
 from torchspill.errors import TorchspillError
+from torchspill.memory.changes import fingerprint_of_state
 from torchspill.memory.exclusion import deliver_signals
 from torchspill.memory.optimizer_state import state_tensors
 from torchspill.memory.pager import Pager
@@ -38,6 +41,7 @@ class Adopter:
         self._pager = pager
         self.sharding = Sharding()
         self._untrimmed_bytes = 0
+        self._states: dict[int, object] = {}
         self._unchecked: list[PagedStorage] = []
 
     def check_model(self, model: nn.Module, destination: torch.device | None) -> None:
@@ -88,11 +92,18 @@ class Adopter:
     def adopt_model(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
         """With ``spare_graphs``, tensors that a live graph refers to are left for later."""
         _unflatten_rnns(model)
-        for name, parameter in model.named_parameters():
-            if not (spare_graphs and _is_in_a_graph(parameter)):
-                self.adopt_parameter(parameter, name, rename=rename)
-        for name, buffer in model.named_buffers():
-            self.adopt_buffer(buffer, name, rename=rename)
+        parameters = ((name, parameter, True) for name, parameter in model.named_parameters())
+        buffers = ((name, buffer, False) for name, buffer in model.named_buffers())
+        self.adopt_tensors(itertools.chain(parameters, buffers), rename=rename, spare_graphs=spare_graphs)
+
+    def adopt_tensors(
+        self, tensors: Iterable[tuple[str, Tensor, bool]], *, rename: bool, spare_graphs: bool
+    ) -> None:
+        for name, tensor, is_parameter in tensors:
+            if not is_parameter:
+                self.adopt_buffer(tensor, name, rename=rename)
+            elif not (spare_graphs and _is_in_a_graph(tensor)):
+                self.adopt_parameter(tensor, name, rename=rename)
 
     def adopt_shards(self, shards: list[Shard]) -> None:
         """``adopt_model`` names them, but misses those that are gathered just now, and their flat aliases."""
@@ -144,11 +155,18 @@ class Adopter:
             self._adopt(buffer, Label(Kind.BUFFER, name), rename)
 
     def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if (before := fingerprint_of_state(optimizer)) is not None and before == self._states.get(
+            id(optimizer)
+        ):
+            return
         for parameter, path, tensor in state_tensors(optimizer, self.pages):
             local = private.local_part(parameter)
             owner = storage_of(local).label
             role = (path, owner.role, local.storage_offset())
             self._adopt(tensor, Label(Kind.OPTIMIZER_STATE, owner.name, role), rename=False)
+        if id(optimizer) not in self._states:
+            weakref.finalize(optimizer, self._states.pop, id(optimizer), None)
+        self._states[id(optimizer)] = fingerprint_of_state(optimizer)
 
     def pages(self, parameter: Tensor) -> bool:
         local = private.local_part(parameter)
@@ -174,7 +192,7 @@ class Adopter:
         storage = self._pager.adopt(tensor.untyped_storage(), label)
         swap_in(tensor, storage)
         self._page(storage)
-        if storage.ordinary is not None and storage.nbytes:
+        if storage.is_shared() and storage.nbytes:
             self._unchecked.append(storage)
         return True
 
@@ -201,7 +219,7 @@ class Adopter:
     def _page_or_keep(self, storages: list[PagedStorage]) -> list[PagedStorage]:
         for storage in storages:
             self._page(storage)
-        return [storage for storage in storages if storage.ordinary is not None]
+        return [storage for storage in storages if storage.is_shared()]
 
     def _swap_aliases_of(self, shared: list[PagedStorage]) -> None:
         by_id = {private.storage_id(s.ordinary): s for s in shared if s.ordinary is not None}
@@ -220,7 +238,8 @@ class Adopter:
                 tensor._exportable = True  # type: ignore[attr-defined]
 
     def warn_of_shared(self) -> None:
-        shared = [s for s in self._pager.shared if s.label.kind is Kind.PARAMETER and s.nbytes]
+        parameters = (s for s in self._pager.storages if s.label.kind is Kind.PARAMETER)
+        shared = sorted((s for s in parameters if s.nbytes and s.is_shared()), key=lambda s: -s.nbytes)
         if shared:
             warnings.warn(
                 f"{format_size(sum(s.nbytes for s in shared))} of parameters, among them "

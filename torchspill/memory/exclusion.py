@@ -100,7 +100,8 @@ class Exclusion:
     """Re-entrant."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        # For work that is in order at every bytecode.
+        self._lock = self.without_holding_signals = threading.RLock()
 
     def __enter__(self) -> None:
         if _on_main_thread():

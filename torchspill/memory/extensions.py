@@ -1,15 +1,16 @@
 """Teaches torch about paged tensors where it has no hook for a subclass. The guide lists each change."""
 
 import functools
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from torchspill import _torch_private as private
 from torchspill import _torchscript
 from torchspill.errors import TorchspillError
 from torchspill.memory import activations
-from torchspill.memory.stateful import branching
+from torchspill.memory.stateful import branching, hits
 from torchspill.memory.stateful.paged import PagedTensor, alias_if_paged, share_on_assignment
 from torchspill.memory.stateful.parameter import PagedParameter
 from torchspill.memory.stateful.storage import storage_of
@@ -26,10 +27,18 @@ def install() -> list[object]:
     _torchscript.refuse_to_save(
         PagedTensor, "paged. Call manager.close() before you script or trace, or use torch.export."
     )
-    return [
-        private.on_data_assignment(share_on_assignment),
-        private.intercept_for_wrappers(branching.ops(), branching.run),
-    ]
+    handlers = [*branching.handlers(), (torch.ops.aten.linear.default, _linear)]
+    kernels = [private.intercept_for_wrappers(op, handler) for op, handler in handlers]
+    return [*kernels, private.on_data_assignment(share_on_assignment)]
+
+
+def _linear(is_plain: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What autograd saves of an alias can be paged later only if our hooks have it."""
+    if is_plain and (
+        not torch.is_grad_enabled() or type(private.current_pack_hook()) is activations.Activations
+    ):
+        return hits.linear(args, PagedTensor)
+    return NotImplemented
 
 
 def _refuse_to_write(tensor: Tensor) -> NoReturn:

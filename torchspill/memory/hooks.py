@@ -17,6 +17,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from torchspill import _torch_private as private
 from torchspill.memory import extensions
 
 
@@ -41,6 +42,7 @@ _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 # An entry keeps its listener's owner alive while its module lives.
 _by_module: dict[int, tuple[weakref.ref[nn.Module], Listener, object]] = {}
 _building = threading.local()
+_is_compiling = torch.compiler.is_compiling
 
 
 def add(listener: Listener) -> None:
@@ -132,18 +134,20 @@ def _listener_or_builder_of(module: nn.Module) -> Listener | None:
     return _listener_of(module)
 
 
+@private.never_compiled_unless_inlined
 def _before_forward(module: nn.Module, args: Any) -> None:
-    if torch.compiler.is_compiling():  # A hook that is traced would break the graphs of unmanaged models.
+    if _is_compiling():  # A hook that is traced would break the graphs of unmanaged models.
         return
-    if (listener := _listener_of(module)) is not None:
-        listener.before_forward(module)
+    if (entry := _by_module.get(id(module))) is not None:
+        entry[1].before_forward(module)
     elif not _listeners:
         _uninstall_if_unused()
 
 
+@private.never_compiled_unless_inlined
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
-    if not torch.compiler.is_compiling() and (listener := _listener_of(module)) is not None:
-        listener.after_forward(module)
+    if not _is_compiling() and (entry := _by_module.get(id(module))) is not None:
+        entry[1].after_forward(module)
 
 
 def _on_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> None:

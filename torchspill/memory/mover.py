@@ -94,8 +94,6 @@ class Mover:
                 backing.memory.clear()
         else:
             backing.memory = backing.memory or self.host.reserve(backing.padded_bytes)
-            if backing.window is not None and backing.is_lent:
-                backing.window.hide(block.start)
             backing.memory.commit(block.start, block.size)
         if read and block.stored:
             self._start("read", block)
@@ -104,7 +102,7 @@ class Mover:
         block.place(self.host.name)
 
     def _can_reuse_pooled(self, block: Block) -> bool:
-        return _is_poolable(block) and self.host.has_pooled(block.size)
+        return block.size == block.backing.padded_bytes and self.host.has_pooled(block.size)
 
     def _growth_for(self, block: Block) -> int:
         if self.pinned is not None and block.backing.on_gpu:
@@ -183,8 +181,6 @@ class Mover:
             self.release(block)
         else:
             self.residents.mark_leaving(block)
-            if block.backing.exposed and block.backing.is_lent:
-                self.settle(block)  # Or a raw write could come between the copy and the release.
 
     def write_back(self, block: Block) -> None:
         if block.dirty:
@@ -224,14 +220,12 @@ class Mover:
             assert self.pinned is not None
             self.pinned.give(block.pieces, block.last_copy)
             block.pieces, block.last_copy = [], None
-        elif _is_poolable(block):
+        elif block.size == backing.padded_bytes:
             self.host.pool(backing.memory)
         else:
-            if backing.exposed and backing.window is not None and backing.is_lent and block.stored:
-                backing.window.show(self.disk_region(backing), block.start, block.size)
             backing.memory.release(block.start, block.size)
         backing.blocks_in_memory -= 1
-        if not (backing.blocks_in_memory or backing.is_lent):
+        if not backing.blocks_in_memory:
             backing.memory = None
 
     def free(self, backing: Backing, blocks: list[Block]) -> None:
@@ -239,7 +233,6 @@ class Mover:
         for block in blocks:
             self.drop(block)
         backing.disk = None
-        backing.memory = backing.memory if backing.is_lent else None
 
     def drop(self, block: Block) -> None:
         if block.transfer is not None:
@@ -349,12 +342,6 @@ class Mover:
         self.transfers.close()
         self.host.close()
         self.disk.close()
-
-
-def _is_poolable(block: Block) -> bool:
-    backing = block.backing
-    is_borrowed = backing.is_lent or (backing.memory is not None and backing.memory.is_given_away)
-    return block.size == backing.padded_bytes and not is_borrowed
 
 
 def _is_being_read(block: Block) -> bool:

@@ -4,6 +4,7 @@ It implements the protocol in stateful/storage.py, whose note says where a stora
 """
 
 import os
+import time
 import warnings
 import weakref
 from collections import deque
@@ -12,7 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from torchspill import _gpu, _libc
 from torchspill import _torch_private as private
@@ -27,15 +28,16 @@ from torchspill.memory.forecast import Forecast
 from torchspill.memory.gpu_mover import GpuMover
 from torchspill.memory.gpu_room import GpuRoom
 from torchspill.memory.host_room import HostRoom
+from torchspill.memory.in_place import Activation, InPlace
 from torchspill.memory.mover import Mover
 from torchspill.memory.options import Options
 from torchspill.memory.pins import Pins
 from torchspill.memory.shared import SharedStorages
-from torchspill.memory.stateful import Ledger
+from torchspill.memory.stateful import Ledger, TensorState
 from torchspill.memory.stateful.blocks import Backing, Block, Kind, Label, Mode
 from torchspill.memory.stateful.deferral import Deferrals, DeferredOp
 from torchspill.memory.stateful.norms import Norms
-from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, lead_of
+from torchspill.memory.stateful.storage import PagedStorage, Pin, Span, empty_storage, lead_of
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tiers.host import HostTier
 from torchspill.memory.tiers.pinned import PinnedPool
@@ -44,6 +46,8 @@ from torchspill.memory.timeline import Timeline
 _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
 _BLOCKS_IN_A_BUDGET = 16
+_SECONDS_BETWEEN_CHECKS_IN_PLACE = 0.01
+ACTIVATION = Label(Kind.ACTIVATION, "the forward pass")
 _BORROWED = (
     "A tensor that borrows its memory, as torch.from_numpy's do, is being paged. It and the array will no "
     "longer see each other's writes. To keep them linked, take the array from the tensor: tensor.numpy(). "
@@ -74,13 +78,18 @@ class Pager:
         self.norms = Norms()
         self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         self.shared = SharedStorages()
+        self.in_place = InPlace(limit)
+        self._in_place_on_the_books = 0
+        self._next_check = 0.0
         self.pins = Pins(self.mover, self.forecast)
-        self.timeline = Timeline(self.mover, self.pins, self.storages)
+        self.timeline = Timeline(self.mover, self.pins, self.in_place, self.storages)
         self._copier = Copier(self.mover, self.pins)
-        self._exposure = Exposure(self.mover, self.pins, self._copier, self.ledger)
+        self._exposure = Exposure(self.mover, self.pins, self._copier)
         self._dead: deque[tuple[Backing, list[Block]]] = deque()
         self._adoption_failed = False
         self._lock = Exclusion()
+        # The same lock, with no signal held back, which is enough for counting what is in place.
+        self.counting = self._lock.without_holding_signals
         self._pid = os.getpid()
         if options.gpu is not None:
             self.serves(options.gpu)
@@ -105,6 +114,7 @@ class Pager:
 
     def serves(self, device: torch.device) -> bool:
         if self.gpu is None and _gpu.is_gpu(device) and not self.closed:
+            self.start_moving()
             options, gpu = self._options, _gpu.Gpu(device)
             room = GpuRoom(gpu, options.policy, options.gpu_budget)
             self.mover.pinned = PinnedPool(self.mover.host, gpu, self.block_bytes)
@@ -130,15 +140,86 @@ class Pager:
             self.gpu.free(blocks)
         self.mover.free(backing, blocks)
 
+    # --- While everything fits. See Note [In place]. ---
+
+    def note_hit(self, result_bytes: int) -> bool:
+        if time.monotonic() > self._next_check or os.getpid() != self._pid:
+            with self.exclusive():
+                self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS_IN_PLACE
+                self.timeline.tick()
+                self.prepare()
+        if not self.in_place.has_room_for(result_bytes):
+            return False
+        self.forecast.steps_seen += 1
+        return True
+
+    def keep_in_place(self, tensor: Tensor, label: Label) -> PagedStorage | None:
+        ordinary = tensor.untyped_storage()
+        with self.counting:
+            if not (tensor.is_cpu and ordinary.resizable() and self.in_place.has_room_for(ordinary.nbytes())):
+                return None
+            if (storage := self.in_place.find(ordinary) or self.shared.find(ordinary)) is None:
+                storage = PagedStorage(self, Backing(label, ordinary.nbytes()), ordinary)
+                self.storages.add(storage)
+                self.in_place.add(storage)
+                storage.cache(tensor)
+            return storage
+
+    def start_moving(self) -> None:
+        """Takes everything that is in place into blocks, as far as aliases allow."""
+        in_place = self.in_place
+        if not in_place.is_active:
+            return
+        self._book_in_place()
+        in_place.is_active = False
+        self._book_in_place()
+        self.allocator.trim()
+        try:
+            for activation in in_place.live_activations():
+                storage = self.page_activation(activation)
+                self.page_if_unshared(storage)
+            for storage in in_place.live_storages():
+                self._leave_place(storage)
+                self.page_if_unshared(storage)
+        finally:  # After a disk's error, the rest wait as shared storages do.
+            for activation in in_place.live_activations():
+                self.page_activation(activation)
+            for storage in in_place.live_storages():
+                self._leave_place(storage)
+
+    def page_activation(self, activation: Activation) -> PagedStorage:
+        storage = self.adopt(activation.tensors[0].untyped_storage(), ACTIVATION)
+        for tensor in activation.tensors:
+            self.shared.note_saved(storage, tensor.nbytes)
+        activation.hand_to(storage)
+        return storage
+
+    def _leave_place(self, storage: PagedStorage) -> None:
+        self.in_place.remove(storage)
+        self.relabel(storage, storage.label)  # It may have had no role.
+        self._share(storage)
+
+    def _book_in_place(self) -> None:
+        """Brings the ledger and the tier up to date with the count."""
+        host, in_place = self.mover.host, self.in_place
+        change = (in_place.nbytes if in_place.is_active else 0) - self._in_place_on_the_books
+        self._in_place_on_the_books += change
+        self.ledger.add(host.name, TensorState.HOLD, change)
+        host.used_bytes += change
+        host.peak_bytes = max(host.peak_bytes, in_place.peak_bytes)
+
     # --- Between ops ---
 
-    def forget(self, backing: Backing, blocks: list[Block]) -> None:
-        backing.alive = False
-        if blocks:
-            self._dead.append((backing, blocks))
+    def forget(self, storage: PagedStorage) -> None:
+        storage.backing.alive = False
+        self.in_place.remove(storage)
+        if storage.blocks:
+            self._dead.append((storage.backing, storage.blocks))
 
     def tidy(self) -> None:
         """Frees what has died, and ends the loans that are over. It cannot fail."""
+        if self.in_place.is_active:
+            self._book_in_place()
         self.pins.end_loans()
         while self._dead:
             backing, blocks = self._dead.popleft()
@@ -162,8 +243,14 @@ class Pager:
         if self.gpu is not None:
             self.gpu.room.measure_unmanaged()
             self.gpu.shrink_to_fit()
-        if self._room.measure_unmanaged(self.mover.host.used_bytes + self.mover.made_room_for):
+        in_place = self.in_place
+        # What was in place and has been freed is kept for the next step, as the pool of blocks is.
+        managed = in_place.peak_bytes if in_place.is_active else in_place.nbytes + self.mover.host.used_bytes
+        if self._room.measure_unmanaged(managed + self.mover.made_room_for):
             self.mover.limit = self._room.limit
+        in_place.limit = self.mover.limit - self.mover.made_room_for
+        if in_place.nbytes > in_place.limit:
+            self.start_moving()
 
     def _count_shared(self) -> None:
         self.mover.held_elsewhere = self.shared.activation_bytes[False]
@@ -246,8 +333,14 @@ class Pager:
     def create(
         self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
     ) -> PagedStorage:
-        if self.closed or not nbytes:
-            return self.adopt(torch.zeros(nbytes, dtype=torch.uint8, device=device).untyped_storage(), label)
+        if self.closed or not nbytes or self.in_place.has_room_for(lead + nbytes):
+            with private.without_dispatch():
+                zeros = empty_storage(nbytes, lead, device).fill_(0)  # type: ignore[attr-defined]
+            storage = self.adopt(zeros, label)
+            del zeros
+            self.page_if_unshared(storage)
+            return storage
+        self.start_moving()
         storage = self._register(PagedStorage(self, Backing(label, nbytes, lead, device)))
         storage.blocks = self._new_blocks(storage.backing)
         return storage
@@ -257,7 +350,7 @@ class Pager:
         self.pins.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
-        adopted = getattr(storage, "paged", None) or self.shared.find(storage)
+        adopted = getattr(storage, "paged", None) or self.shared.find(storage) or self.in_place.find(storage)
         if adopted is None:
             backing = Backing(label, storage.nbytes(), 0, storage.device)
             adopted = self._register(PagedStorage(self, backing, storage))
@@ -278,6 +371,9 @@ class Pager:
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:
         self.forecast.roles.assign(storage, label)
+        if storage.reals is not None and storage.counted[2] is not label.kind:
+            self.in_place.remove(storage)
+            self.in_place.add(storage)
 
     def _register(self, storage: PagedStorage) -> PagedStorage:
         self.storages.add(storage)
@@ -296,9 +392,15 @@ class Pager:
             return
         if storage.repointed is not None:
             storage.recall()
-        if storage.is_aliased() or not 0 < storage.nbytes == storage.ordinary.nbytes():
+        if storage.reals is not None or not 0 < storage.nbytes == storage.ordinary.nbytes():
             return
-        ordinary = storage.ordinary
+        if self.in_place.has_room_for(storage.nbytes):
+            self._leave_in_place(storage)
+            return
+        self.start_moving()
+        if storage.ordinary is None or storage.is_aliased():
+            return
+        ordinary, lives_in_its_window = storage.ordinary, storage.lives_in_its_window()
         norms = self.norms.after_write(storage)
         self.note_write(storage)
         storage.backing.lead = lead_of(ordinary.data_ptr(), storage.device)
@@ -314,7 +416,20 @@ class Pager:
             raise
         storage.blocks, storage.ordinary, storage.backing.norms = blocks, None, norms
         del ordinary
+        if lives_in_its_window and storage.backing.window is not None:
+            storage.backing.window.clear()
         self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
+
+    def _leave_in_place(self, storage: PagedStorage) -> None:
+        """Memory that is borrowed, from a file that may change or from an array, is first made its own."""
+        assert storage.ordinary is not None
+        key = private.storage_id(storage.ordinary)
+        if private.borrows_its_memory(storage.ordinary):
+            if storage.is_aliased():
+                return
+            storage.ordinary = self._copier.copy_out(storage, 0, storage.nbytes)
+        self.shared.remove(key)
+        self.in_place.add(storage)
 
     # --- Giving values out ---
 
@@ -341,6 +456,16 @@ class Pager:
         if on_disk and not self._adoption_failed:
             with suppress(TorchspillError):  # On a full disk, the ordinary storage serves.
                 self.page_if_unshared(storage)
+        if (
+            on_disk
+            and storage.reals is not None
+            and (storage.lives_in_its_window() or not storage.is_aliased())
+        ):
+            self.in_place.remove(storage)
+            try:
+                return self._exposure.window_in_place(storage)
+            finally:
+                self.in_place.add(storage)
         for real in (storage.resident, storage.outside(), self.pins.loans.lent(storage)):
             if real is not None:
                 return real
@@ -361,6 +486,21 @@ class Pager:
         assert storage.ordinary is not None
         return storage.ordinary
 
+    def resizable(self, storage: PagedStorage) -> UntypedStorage:
+        storage.addressed_by = None
+        if storage.reals is not None and not (storage.is_aliased() or storage.ordinary.resizable()):  # type: ignore[union-attr]
+            self.in_place.remove(storage)
+            storage.ordinary = self._copier.copy_out(storage, 0, storage.nbytes)
+            self.in_place.add(storage)
+        return self.share(storage, on_disk=False)
+
+    def note_size(self, storage: PagedStorage) -> None:
+        if storage.ordinary is not None and storage.nbytes != storage.ordinary.nbytes():
+            storage.backing.nbytes = storage.ordinary.nbytes()
+            if storage.reals is not None:
+                self._leave_place(storage)
+                self.page_if_unshared(storage)
+
     def make_ordinary(self, storage: PagedStorage, values: UntypedStorage) -> None:
         blocks, storage.blocks, storage.ordinary = storage.blocks, [], values
         self._free_beneath_a_saver(storage, blocks)
@@ -369,18 +509,16 @@ class Pager:
     def _free_beneath_a_saver(self, storage: PagedStorage, blocks: list[Block]) -> None:
         """A window that is still held keeps its values, and is no longer the storage's."""
         backing = storage.backing
-        if backing.window is None or storage.held_window() is None:
-            self._free(backing, blocks)
-            return
-        window, backing.window = backing.window, None
-        window.memory.is_given_away = True
-        storage.drop_window_storage()
+        if storage.held_window() is not None:
+            backing.window = None
+            storage.drop_window_storage()
         self._free(backing, blocks)
 
     # --- Closing ---
 
     def discard(self, storage: PagedStorage) -> None:
         self._free_beneath_a_saver(storage, storage.blocks)
+        self.in_place.remove(storage)
         storage.backing.alive = False
         if (anchor := storage.anchor()) is not None:
             anchor.last = None
@@ -389,6 +527,10 @@ class Pager:
     def close(self) -> None:
         """Every storage has been made ordinary, or discarded."""
         self.tidy()
+        self.in_place.is_active = False
+        for storage in self.in_place.live_storages():
+            self.in_place.remove(storage)
+        self._book_in_place()
         self.closed = True
         self.forecast.clear()
         self.norms = Norms()

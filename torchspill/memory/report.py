@@ -27,6 +27,8 @@ def format_report(stats: Stats, habits: Habits) -> str:
         "waiting": _waiting(stats, habits),
         "schedule": f"{stats.compute_steps_foreseen:,} of {stats.compute_steps:,} compute steps foreseen",
     }
+    if not (stats.bytes_written or stats.bytes_downloaded):
+        rows["schedule"] = "none is needed while everything fits"
     if stats.shared_bytes:
         rows["not paged"] = f"{format_size(stats.shared_bytes)}, shared with ordinary tensors or arrays"
     lines = [*rows.items(), *(("try", text) for text in advice(stats, habits))]

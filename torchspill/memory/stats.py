@@ -50,13 +50,15 @@ def collect_stats(pager: Pager) -> Stats:
     managed = dict.fromkeys((kind.value for kind in Kind), 0)
     for storage in () if pager.closed else pager.storages:
         managed[storage.label.kind.value] += pager.shared.counted_bytes(storage)
+    managed[Kind.ACTIVATION.value] += 0 if pager.closed else pager.in_place.activation_bytes()
+    shared = [*pager.shared, *pager.in_place.aliased_storages()]
     stats = Stats(
         budget_bytes={mover.host.name: mover.limit, mover.disk.name: mover.disk.budget},
         peak_bytes={tier.name: tier.peak_bytes for tier in (mover.host, mover.disk)},
         used_bytes={tier.name: tier.used_bytes for tier in (mover.host, mover.disk)},
         managed_bytes=managed,
         pinned_bytes=pager.pinned_bytes,
-        shared_bytes=0 if pager.closed else sum(map(pager.shared.counted_bytes, pager.shared)),
+        shared_bytes=0 if pager.closed else sum(map(pager.shared.counted_bytes, shared)),
         overhead_bytes=pager.allocator.peak_unmanaged,
         bytes_read=mover.transfers.bytes_read,
         bytes_written=mover.transfers.bytes_written,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torchspill.memory.in_place import InPlace
 from torchspill.memory.mover import Mover
 from torchspill.memory.pins import Pins
 from torchspill.memory.stateful.blocks import Frame, Kind
@@ -35,9 +36,10 @@ class Recording:
 class Timeline:
     """Callers hold the pager's lock."""
 
-    def __init__(self, mover: Mover, pins: Pins, storages: Iterable[PagedStorage]) -> None:
+    def __init__(self, mover: Mover, pins: Pins, in_place: InPlace, storages: Iterable[PagedStorage]) -> None:
         self._mover = mover
         self._pins = pins
+        self._in_place = in_place
         self._storages = storages
         self._samples: list[Sample] = []
         self._last_step: Recording | None = None
@@ -74,7 +76,8 @@ class Timeline:
         began, mover, gpu = time.perf_counter(), self._mover, self._pins.gpu
         cost_before = time.thread_time()
         held: Counter[tuple[str, Kind]] = Counter()
-        for storage in self._storages:
+        held.update({(mover.host.name, kind): n for kind, n in self._in_place.bytes_by_kind().items() if n})
+        for storage in () if self._in_place.is_active else self._storages:
             kind = storage.label.kind
             for block in storage.blocks:
                 if block.frame is not None:

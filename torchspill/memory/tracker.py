@@ -14,8 +14,10 @@ from torchspill.memory import hooks
 from torchspill.memory.activations import Activations
 from torchspill.memory.adoption import Adopter, refuse_scripted
 from torchspill.memory.advice import Habits
+from torchspill.memory.changes import ModelAsWalked
 from torchspill.memory.compiled import prepare_if_compiled
 from torchspill.memory.pager import Pager
+from torchspill.memory.sharding import Shard
 from torchspill.memory.stateful.paged import PagedTensor
 from torchspill.quant.packed import PackedTensor
 
@@ -39,6 +41,7 @@ class Tracker:
         self._pager = pager
         self._activations = Activations(pager) if activations else None
         self._calls = _Calls()
+        self._walked: dict[int, tuple[weakref.ref[nn.Module], ModelAsWalked]] = {}
         self._opener: int | None = None
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -54,6 +57,9 @@ class Tracker:
             prepare_if_compiled(module)
         shards = self.adopter.sharding.find(functools.partial(hooks.is_watched, self))
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
+        self._finish_adopting(shards)
+
+    def _finish_adopting(self, shards: list[Shard]) -> None:
         self.adopter.adopt_shards(shards)
         self.adopter.adopt_aliases()
         self._pager.page_all_unshared()
@@ -65,31 +71,42 @@ class Tracker:
             for model in models:
                 self.adopt_whole(model, rename=False, spare_graphs=True)
 
-    @private.never_compiled
     def before_forward(self, module: nn.Module) -> None:
         calls = self._calls
         # Ctrl-C skips after_forward, so the same module starting again is taken as a fresh start.
         if calls.outermost in (None, id(module)):
             calls.outermost, calls.saving = id(module), None
+            self.stop_saving()
             self._pager.in_forward = True
             if not private.in_backward():  # Checkpointing calls modules again from there.
                 self._begin_forward(module)
-        if self._activations is not None and not (calls.saving and self._activations.is_current()):
+        if self._activations is not None and torch.is_grad_enabled() and not self._activations.is_current():
             self._activations.start()
             if self._activations.is_current():
                 calls.saving = id(module)
 
+    @private.never_compiled
     def _begin_forward(self, module: nn.Module) -> None:
         with self._pager.exclusive():
             self._roots[id(module)] = module
             rename, self.names_are_partial = self.names_are_partial, False
-            self.adopt_whole(module, rename=rename, spare_graphs=True)
+            self._adopt_what_is_new(module, rename)
             if self._pager.forecast.updated or self._opener == id(module) or self._opener not in self._roots:
                 self._opener = id(module)
                 self.habits.note_pass(self._pager.mover.transfers.stall_seconds)
                 self._pager.begin_pass(id(module), torch.is_grad_enabled())
 
-    @private.never_compiled
+    def _adopt_what_is_new(self, model: nn.Module, rename: bool) -> None:
+        reference, walked = self._walked.get(id(model), (None, None))
+        if rename or walked is None or not walked.is_current():
+            self.adopt_whole(model, rename=rename, spare_graphs=True)
+            reference = reference or weakref.ref(model, functools.partial(self._walked.pop, id(model)))
+            self._walked[id(model)] = reference, ModelAsWalked(model)
+            return
+        shards = self.adopter.sharding.find(functools.partial(hooks.is_watched, self))
+        self.adopter.adopt_tensors(walked.other_tensors(), rename=False, spare_graphs=True)
+        self._finish_adopting(shards)
+
     def after_forward(self, module: nn.Module) -> None:
         calls = self._calls
         if calls.saving == id(module):
@@ -110,11 +127,7 @@ class Tracker:
         self._pager.in_forward = False  # Ctrl-C skips after_forward.
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with self._pager.exclusive():
-            if (
-                after
-                and not private.in_backward()
-                and not all(isinstance(private.local_part(p), PagedTensor | PackedTensor) for p in parameters)
-            ):
+            if after and not private.in_backward() and not all(map(_is_adopted, parameters)):
                 # Graphs are finished now, so what they held back (lazy modules) can be adopted.
                 for root in list(self._roots.values()):
                     if any(map({id(p) for p in parameters}.__contains__, map(id, root.parameters()))):
@@ -152,3 +165,9 @@ class Tracker:
     def _partial_name(self, module: nn.Module, name: str) -> str:
         self.names_are_partial = True
         return f"{type(module).__name__}.{name}"
+
+
+def _is_adopted(parameter: Tensor) -> bool:
+    return isinstance(parameter, PagedTensor) or isinstance(
+        private.local_part(parameter), PagedTensor | PackedTensor
+    )

@@ -41,6 +41,8 @@ class Kind(Enum):
     ACTIVATION = "activation"
     TEMPORARY = "temporary"
 
+    __hash__ = object.__hash__
+
 
 class Label(NamedTuple):
     """``name`` is for people. ``role`` is for the schedule; the pager makes one up where it is None."""
@@ -88,11 +90,6 @@ class Backing:
     @property
     def padded_bytes(self) -> int:
         return round_up(self.lead + self.nbytes, PAGE)
-
-    @property
-    def is_lent(self) -> bool:
-        """Whether its window is its own memory, which it then keeps for good."""
-        return self.window is not None and self.window.memory is self.memory
 
     @property
     def address(self) -> int:

@@ -3,6 +3,7 @@
 Those that PyTorch's own samples show to differ are given ordinary copies of their paged operands.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,20 +59,19 @@ _BRANCHING: dict[str, Callable[[Call], list[Tensor]]] = {
 }
 
 
-def ops() -> Iterator[private.Op]:
-    for name, _, overload in (key.partition(".") for key in _BRANCHING):
+def handlers() -> Iterator[tuple[private.Op, Callable[..., Any]]]:
+    for key, choose in _BRANCHING.items():
+        name, _, overload = key.partition(".")
         packet = getattr(torch.ops.aten, name)
-        yield from (getattr(packet, each) for each in ([overload] if overload else packet.overloads()))
+        for op in (getattr(packet, each) for each in ([overload] if overload else packet.overloads())):
+            yield op, functools.partial(_run, op, choose)
 
 
-def run(op: private.Op, go_on: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(op: private.Op, choose: Callable[[Call], list[Tensor]], _: bool, args: Any, kwargs: Any) -> Any:
     call = Call(facts_of(op), args, kwargs)
-    if not any(isinstance(tensor, PagedTensor) for tensor in _all(call)) or private.is_making_a_graph():
-        return go_on(*args, **kwargs)
-    choose = _BRANCHING.get(call.facts.name) or _BRANCHING[op.__name__]
     paged = {id(tensor): tensor for tensor in choose(call) if isinstance(tensor, PagedTensor)}
-    if not paged:
-        return go_on(*args, **kwargs)
+    if not paged or private.is_making_a_graph():
+        return NotImplemented
     copies = {key: differentiable_copy(tensor) for key, tensor in paged.items()}
     result = call.with_tensors(lambda tensor: copies.get(id(tensor), tensor)).run()
     for name, tensor in call.tensors():

@@ -10,12 +10,12 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch_private as private
 from torchspill.errors import TorchspillError
-from torchspill.memory.stateful import elementwise, kernels
+from torchspill.memory.stateful import elementwise, hits, kernels
 from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.kernels import Operand, Paged
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.lists import run_list
-from torchspill.memory.stateful.op_facts import Call, Route, facts_of, map_tensors
+from torchspill.memory.stateful.op_facts import Call, OpFacts, Route, facts_of, map_tensors
 from torchspill.memory.stateful.storage import (
     SMALLEST_PAGED_BYTES,
     PagedStorage,
@@ -36,7 +36,7 @@ class Dispatcher:
             Route.COMPOSITE: self._composite,
             Route.GATHER_SHARDS: lambda call: private.run_cpu_kernel(call.facts.op, call.args, call.kwargs),
             Route.SCATTER_GRADIENTS: self._scatter_gradients,
-            Route.VIEW: self._view,
+            Route.VIEW: lambda call: self._view(call.facts, call.args, call.kwargs),
             Route.METADATA: self._metadata,
             Route.SET: self._set,
             Route.RESIZE: self._resize,
@@ -49,11 +49,35 @@ class Dispatcher:
             Route.KERNEL: self._kernel,
         }
 
-    @private.never_compiled
     def run(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         facts = facts_of(op)
-        call = Call(facts, args, kwargs)
-        return self._fake(call) if private.is_faking() else self._routes[facts.route](call)
+        if not private.count_dispatch_modes():
+            if facts.route is Route.VIEW and isinstance(args[0], self._wrapper_class):
+                return self._view(facts, args, kwargs)
+            if facts.can_hit and (hit := hits.run(facts, args, kwargs, self._wrapper_class)) is not hits.MISS:
+                result, sources = hit
+                return result if sources is None else self._page_in_place(result, sources)
+        return self._run_slowly(Call(facts, args, kwargs))
+
+    @private.never_compiled
+    def _run_slowly(self, call: Call) -> Any:
+        return self._fake(call) if private.is_faking() else self._routes[call.facts.route](call)
+
+    def _page_in_place(self, result: Any, sources: list[PagedStorage]) -> Any:
+        """What ``_adopt_large`` does, for a hit. Each result of a list op goes by its own source."""
+        if type(result) is list or type(result) is tuple:
+            is_paired = type(result) is list and len(result) <= len(sources)
+            parts = (
+                self._page_in_place(r, [sources[i]] if is_paired else sources) for i, r in enumerate(result)
+            )
+            return type(result)(parts)
+        if not isinstance(result, Tensor) or not _is_worth_paging(result, sources):
+            return result
+        pager, label = sources[0].pager, temporary_of(sources[0])
+        if (storage := pager.keep_in_place(result, label)) is None:
+            with pager.exclusive():
+                storage = pager.adopt(result.untyped_storage(), label)
+        return self.wrap(storage, Layout.of(result))
 
     def wrap(self, storage: PagedStorage, layout: Layout) -> Any:
         return private.as_class(self._wrapper_class, storage.shell(layout))
@@ -90,25 +114,27 @@ class Dispatcher:
         if (ordinary := storage_of(call.args[0]).ordinary) is not None:
             call.with_tensors(lambda tensor: Layout.of(tensor).over(ordinary)).run()
 
-    def _view(self, call: Call) -> Any:
-        base = call.args[0]
-        if not self._is_paged(base):
-            return self._kernel(call)
-        storage = storage_of(base)
-
-        def wrap(view: Tensor) -> Tensor:
-            if view.is_nested or view.layout is not torch.strided:
-                raise TorchspillError(
-                    f"{call.facts.name} cannot view the paged {storage.label}. "
-                    "Copy it into an ordinary tensor first: torch.empty(t.shape, dtype=t.dtype).copy_(t)."
-                )
-            if view is not base:
-                view = private.as_class(self._wrapper_class, view)
-                view.inherit_from(base)  # type: ignore[attr-defined]
-            return view
-
+    def _view(self, facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        base, cls = args[0], self._wrapper_class
+        if not isinstance(base, cls):
+            return self._kernel(Call(facts, args, kwargs))
         with private.without_dispatch():
-            return map_tensors(wrap, call.run())
+            result = facts.kernel(*args, **kwargs)
+            if type(result) is list:
+                return [self._wrap_view(view, base, facts) for view in result]
+            return self._wrap_view(result, base, facts)
+
+    def _wrap_view(self, view: Any, base: Tensor, facts: OpFacts) -> Any:
+        if view is base or not isinstance(view, Tensor):
+            return view if type(view) is not tuple else tuple(self._wrap_view(v, base, facts) for v in view)
+        if view.is_nested or view.layout is not torch.strided:
+            raise TorchspillError(
+                f"{facts.name} cannot view the paged {storage_of(base).label}. "
+                "Copy it into an ordinary tensor first: torch.empty(t.shape, dtype=t.dtype).copy_(t)."
+            )
+        view = private.as_class(self._wrapper_class, view)
+        view.inherit_from(base)
+        return view
 
     def _set(self, call: Call) -> Any:
         target, *rest = call.args
@@ -165,8 +191,8 @@ class Dispatcher:
             needed = (target.storage_offset() + math.prod(shape)) * target.element_size()
             if needed > storage.nbytes:
                 with storage.pager.exclusive():
-                    storage.pager.share(storage, on_disk=False).resize_(needed)
-                    storage.backing.nbytes = needed
+                    storage.pager.resizable(storage).resize_(needed)
+                    storage.pager.note_size(storage)
             private.set_data(target, storage.shell(Layout.of(target)))
         return self._metadata(call)
 
@@ -346,9 +372,7 @@ class Dispatcher:
         source = sources[0]
 
         def adopt(tensor: Tensor) -> Any:
-            if not private.is_ordinary(tensor) or tensor.nbytes < SMALLEST_PAGED_BYTES or _is_pinned(tensor):
-                return tensor
-            if _is_an_activation(tensor, sources) or not source.pager.serves(tensor.device):
+            if not _is_worth_paging(tensor, sources):
                 return tensor
             return Paged(
                 source.pager.adopt(tensor.untyped_storage(), temporary_of(source)), Layout.of(tensor)
@@ -372,6 +396,18 @@ def _all_exclusive(pagers: set[Pager]) -> Iterator[None]:
         for pager in sorted(pagers, key=id):
             stack.enter_context(pager.exclusive())
         yield
+
+
+def _is_worth_paging(result: Tensor, sources: list[PagedStorage]) -> bool:
+    if result.layout is not torch.strided or result.is_nested or result.nbytes < SMALLEST_PAGED_BYTES:
+        return False
+    if not private.is_ordinary(result) or _is_pinned(result) or _is_an_activation(result, sources):
+        return False
+    pager = sources[0].pager
+    if pager.already_serves(result.device):
+        return True
+    with pager.exclusive():
+        return pager.serves(result.device)
 
 
 def _is_pinned(tensor: Tensor) -> bool:

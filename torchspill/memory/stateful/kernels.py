@@ -63,13 +63,11 @@ def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
     try:
         return _run_whole(call, operands)
     except RuntimeError as error:
-        outputs = [o for o in operands if o.mode is not Mode.READ and o.storage.ordinary is None]
+        outputs = [o for o in operands if o.mode is not Mode.READ]
         if not (call.facts.has_out and outputs and "not resizable" in str(error)):
             raise
     # An ``out`` must grow, which only ordinary memory can. Kernels resize before they write.
-    held = [
-        output.layout.over(output.storage.pager.share(output.storage, on_disk=False)) for output in outputs
-    ]
+    held = [output.layout.over(output.storage.pager.resizable(output.storage)) for output in outputs]
     result = _run_whole(call, operands)
     del held
     return result
@@ -107,8 +105,7 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
 
     for wrapper, storage, layout, mode in operands:
         if mode is not Mode.READ and (resized := Layout.of(reals[id(wrapper)])) != layout:
-            if storage.ordinary is not None:
-                storage.backing.nbytes = storage.ordinary.nbytes()
+            storage.pager.note_size(storage)
             private.set_data(wrapper, storage.shell(resized))
     wrappers = {id(reals[id(operand.wrapper)]): operand.wrapper for operand in operands}
     storages = {private.storage_id(pinned.real(operand.storage)): operand.storage for operand in operands}

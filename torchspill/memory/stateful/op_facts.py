@@ -42,6 +42,11 @@ _ELEMENTWISE = _names("""
     copy div eq equal exp fill floor ge gt isnan le lerp log logical_and logical_not logical_or lt
     maximum minimum mul nan_to_num ne neg pow reciprocal round rsqrt rsub sgn sign sqrt sub trunc where zero
 """)
+# Common ops whose results are always new and dense, and whose kernels use no lazy conjugation.
+_PLAIN = _names("""
+    addmm addmv baddbmm bmm convolution convolution_backward dot embedding index index_select mean mm mv
+    native_group_norm native_group_norm_backward native_layer_norm native_layer_norm_backward sum _grouped_mm
+""")
 _FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 _NORMS = _names("norm linalg_vector_norm linalg__powsum _foreach_norm _foreach_powsum")
 _OVERWRITES = _names("copy_ fill_ zero_ _foreach_copy_ _foreach_zero_")
@@ -69,6 +74,10 @@ class OpFacts:
     route: Route
     argument_names: tuple[str, ...]
     written: frozenset[str]
+    kernel: Callable[..., Any]
+    # Whether it may run on cached tensors: it keeps none, returns none and resizes none.
+    can_hit: bool = False
+    makes_results: bool = False
     # Another library's op may still be filling its result when it returns, so that is never paged.
     built_in: bool = False
     elementwise: bool = False
@@ -106,6 +115,7 @@ def facts_of(op: private.Op) -> OpFacts:
             route,
             arguments,
             frozenset(arguments),
+            private.kernel_of(op),
             point_to_point=name in _POINT_TO_POINT,
             must_be_awaited=namespace == "_c10d_functional" and bool(declared),
         )
@@ -118,12 +128,17 @@ def facts_of(op: private.Op) -> OpFacts:
     written = declared | (
         _UNDECLARED_WRITES if "batch_norm" in name and "backward" not in name else frozenset()
     )
+    route = _route(op, name, has_out)
+    is_plain = elementwise or name in _PLAIN or name in _NORMS or namespace == "torchspill"
     return OpFacts(
         op,
         name,
-        _route(op, name, has_out),
+        route,
         arguments,
         written,
+        private.kernel_of(op),
+        can_hit=is_plain and not has_out and route in (Route.KERNEL, Route.LIST, Route.COPY),
+        makes_results=namespace == "aten" and not written,
         built_in=namespace == "aten",
         elementwise=elementwise,
         into=_out_variant(op) if name in _ELEMENTWISE else None,

@@ -47,6 +47,7 @@ class PagedTensor(Tensor):
     _lent_memory: Tensor | None = None
 
     @classmethod
+    @private.never_compiled_unless_inlined
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatcher.run(func, args, kwargs or {})
 
@@ -101,6 +102,7 @@ class PagedTensor(Tensor):
             real = storage.pager.share(storage, on_disk=_wants_a_window(storage))
             # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
             if storage.ordinary is not None and not storage.pager.closed:
+                storage.reals = storage.reals and {}  # So that the next op is noticed.
                 storage.addressed_by = storage.addressed_by or weakref.WeakValueDictionary()
                 storage.addressed_by[id(self)] = self
             return real

@@ -70,21 +70,21 @@ def page_future_gradients(parameter: Tensor) -> None:
     parameter.requires_grad_(requires_grad)
 
 
-@private.never_compiled
+@private.never_compiled_unless_inlined
 def page_gradient(parameter: Tensor) -> None:
     """The parameter is paged, or is a DTensor whose local part is."""
-    local = private.local_part(parameter)
+    local = parameter if isinstance(parameter, PagedTensor) else private.local_part(parameter)
     if isinstance(local, PagedTensor):
         owner = storage_of(local)
-        role = (Kind.GRADIENT.value, owner.label.role)
-        page_gradient_as(parameter, owner.pager, Label(Kind.GRADIENT, owner.label.name, role))
+        _, name, role = owner.backing.label
+        page_gradient_as(parameter, owner.pager, Label(Kind.GRADIENT, name, ("gradient", role)))
 
 
 def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
     # A gradient that requires grad is part of a graph for second derivatives, and must stay in it.
-    if parameter.grad is None or parameter.grad.requires_grad or private.is_making_a_graph():
+    if (whole := parameter.grad) is None or whole.requires_grad or private.is_making_a_graph():
         return
-    gradient = private.local_part(parameter.grad)
+    gradient = whole if type(whole) is Tensor else private.local_part(whole)
     if isinstance(gradient, PagedTensor):
         storage = storage_of(gradient)
         if storage.label.kind is Kind.TEMPORARY:
@@ -93,25 +93,31 @@ def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
     elif private.is_ordinary(gradient) and _can_take(pager, gradient) and not _is_in_a_bucket(gradient):
         layout = Layout.of(gradient)
         # FSDP2 cuts a layer's gradients from one buffer, which could be freed only all at once.
-        cut_out = gradient is not parameter.grad and layout.is_dense()
-        with pager.exclusive():
-            pager.prepare()
-            pager.deferrals.run_overdue()
-            if cut_out:
-                lead = lead_of(gradient.data_ptr(), gradient.device)
-                storage = pager.create(gradient.nbytes, label, lead, gradient.device)
-                with torch.no_grad():
-                    paged = wrap(storage, layout._replace(offset=0)).copy_(gradient)
-            else:
-                paged = wrap(pager.adopt(gradient.untyped_storage(), label), layout)
-        if gradient is parameter.grad:
+        cut_out = gradient is not whole and layout.is_dense()
+        in_place = None if cut_out else pager.keep_in_place(gradient, label)
+        paged = _move(gradient, pager, label, cut_out) if in_place is None else wrap(in_place, layout)
+        if gradient is whole:
             parameter.grad = paged
         else:
-            private.set_local_part(parameter.grad, paged)
+            private.set_local_part(whole, paged)
+
+
+def _move(gradient: Tensor, pager: Pager, label: Label, cut_out: bool) -> Tensor:
+    layout = Layout.of(gradient)
+    with pager.exclusive():
+        pager.prepare()
+        pager.deferrals.run_overdue()
+        if not cut_out:
+            return wrap(pager.adopt(gradient.untyped_storage(), label), layout)
+        storage = pager.create(
+            gradient.nbytes, label, lead_of(gradient.data_ptr(), gradient.device), gradient.device
+        )
+        with torch.no_grad():
+            return wrap(storage, layout._replace(offset=0)).copy_(gradient)
 
 
 def _can_take(pager: Pager, gradient: Tensor) -> bool:
-    return not pager.closed and pager.already_serves(gradient.device)
+    return not pager.closed and (gradient.is_cpu or pager.already_serves(gradient.device))
 
 
 def _is_in_a_bucket(gradient: Tensor) -> bool:

@@ -3,12 +3,13 @@
 Note [Where the values are]
 A PagedStorage stands for one torch storage, and all of its views share it. Its values are in one place:
 
-- In *blocks*, normally. Each block is FREE (never written: zeros), on disk, or in memory. A block in
+- *In place*, in the ordinary storage that it came in, while everything fits. See Note [In place].
+- In *blocks*, after that. Each block is FREE (never written: zeros), on disk, or in memory. A block in
   memory is *dirty* when it is newer than its copy on disk. It is *pinned* (COMPUTE) while it is in use.
 - In an *ordinary* storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
 - Behind its *window*, while someone holds the storage that a saver was given. A window has one address for
-  life, and shows the spill file, or the blocks' own memory if everything fitted when it was made.
+  life. It shows the spill file or, for a storage that is in place, is its ordinary memory.
 
 On a GPU, ops use *frames*, which cache blocks. A block that an op has written is only in its frame, until
 it is downloaded. A window then serves only the saver, until the next op.
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 # Paging anything smaller than a page cannot save memory.
 SMALLEST_PAGED_BYTES = PAGE
+_MOST_REALS = 8
 ALIGNMENT, _GPU_ALIGNMENT = 64, 512
 
 
@@ -68,6 +70,9 @@ class PagedStorage:
         self.backing = backing
         self.blocks: list[Block] = []
         self.ordinary = ordinary
+        # While it is in place: ordinary tensors over it, by layout, and how it is counted.
+        self.reals: dict[tuple[Any, ...], Tensor] | None = None
+        self.counted = (0, 0, Kind.TEMPORARY)
         # The ordinary storage is a file's or another process's memory too, so it is never paged.
         self.stays_shared = False
         # Those that gave out its ordinary memory's address. It stays until they go, or until the next op.
@@ -80,7 +85,7 @@ class PagedStorage:
         self._window: weakref.ref[UntypedStorage] | None = None
 
     def __del__(self) -> None:
-        self.pager.forget(self.backing, self.blocks)
+        self.pager.forget(self)
 
     @property
     def nbytes(self) -> int:
@@ -130,14 +135,55 @@ class PagedStorage:
 
     def is_aliased(self) -> bool:
         """Whether anything else may use its ordinary memory."""
-        return bool(self.addressed_by) or private.storage_is_held(self, "ordinary")
+        if self.reals:
+            self.reals.clear()
+        if self.addressed_by or private.storage_is_held(self, "ordinary"):
+            return True
+        return self.lives_in_its_window() and self.held_window() is not None
+
+    def is_shared(self) -> bool:
+        """Whether something keeps it from being paged."""
+        return self.ordinary is not None and (self.reals is None or self.is_aliased())
+
+    def lives_in_its_window(self) -> bool:
+        window = self.backing.window
+        return window is not None and getattr(self.ordinary, "owner", None) is window
+
+    def real_for(self, wrapper: Tensor) -> Tensor | None:
+        """An ordinary tensor that a kernel can take in the wrapper's place. None unless this is in place."""
+        if (reals := self.reals) is None:
+            return None
+        # Autograd is off in a kernel, but some look at requires_grad to choose how they multiply.
+        key = (
+            wrapper.shape,
+            wrapper.stride(),
+            wrapper.storage_offset(),
+            wrapper.dtype,
+            wrapper.requires_grad,
+        )
+        real = reals.get(key)
+        if wrapper.is_neg():
+            return None
+        if real is None and not wrapper.is_complex() and (ordinary := self.ordinary) is not None:
+            if len(reals) >= _MOST_REALS:
+                reals.clear()
+            self.addressed_by = None
+            with torch.inference_mode(False):
+                real = reals[key] = Layout.of(wrapper).over(ordinary).requires_grad_(wrapper.requires_grad)
+        return real
+
+    def cache(self, tensor: Tensor) -> None:
+        """Saves ``real_for`` the making of one like it."""
+        if self.reals is not None and not tensor.is_complex() and not tensor.is_inference():
+            key = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, False)
+            self.reals[key] = private.get_data(tensor)
 
     def window_storage(self) -> UntypedStorage:
         """One object for life, as torch's storages are: savers and caches go by its identity."""
         if (real := self._intact_window()) is None:
             window = self.backing.window
             assert window is not None
-            address = window.memory.address + self.backing.lead
+            address = window.address + self.backing.lead
             real = self.real_storage(address, self.nbytes, window, private.CPU)
             self._window = weakref.ref(real)
         if (anchor := self.anchor()) is not None:
@@ -159,7 +205,7 @@ class PagedStorage:
         if real is None:
             return None
         if window is not None and (real.data_ptr(), real.nbytes()) == (
-            window.memory.address + self.backing.lead,
+            window.address + self.backing.lead,
             self.nbytes,
         ):
             return real
@@ -357,5 +403,17 @@ class Pager(Protocol):
     def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         """Like ``copy_out``, but as a step of the schedule."""
 
-    def forget(self, backing: Backing, blocks: list[Block]) -> None:
+    def resizable(self, storage: PagedStorage) -> UntypedStorage:
+        """Like ``share``, in memory that can grow unless an alias prevents it."""
+
+    def note_size(self, storage: PagedStorage) -> None:
+        """Its ordinary memory has grown."""
+
+    def note_hit(self, result_bytes: int) -> bool:
+        """Whether an op may run in place, and keep results of this size. It needs no lock."""
+
+    def keep_in_place(self, tensor: Tensor, label: Label) -> PagedStorage | None:
+        """Like ``adopt``, for a new tensor, if there is room to leave it where it is. It needs no lock."""
+
+    def forget(self, storage: PagedStorage) -> None:
         """Queues a dead storage to be freed. Safe on any thread, at any moment."""

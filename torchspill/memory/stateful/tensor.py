@@ -182,9 +182,9 @@ def _copy_on_disk(tensor: Tensor) -> Tensor:
         source = torch.empty(source.shape, dtype=source.dtype, device=private.CPU).copy_(source)
     region = _disk_of_process(os.getpid()).reserve(round_up(max(source.nbytes, 1), _libc.PAGE))
     region.write_unaligned(0, _libc.buffer_at(source.data_ptr(), source.nbytes))
-    window = Window.of_size(region.nbytes)
-    window.show(region, 0, region.nbytes)
-    storage = private.storage_at(window.memory.address, source.nbytes, window)
+    window = Window(region.nbytes)
+    window.show(region)
+    storage = private.storage_at(window.address, source.nbytes, window)
     return Layout.of(source)._replace(offset=0).over(storage).requires_grad_(tensor.requires_grad)
 
 

@@ -72,10 +72,10 @@ class DiskRegion(Region):
     def has_checksum(self, offset: int) -> bool:
         return self._checksums is not None and offset in self._checksums
 
-    def forget_checksums(self, offset: int, nbytes: int) -> None:
-        """For blocks that may be written unseen. Each gets a new one when it is next loaded or stored."""
-        for at in [at for at in self._checksums or () if offset <= at < offset + nbytes]:
-            del self._checksums[at]  # type: ignore[union-attr]
+    def forget_checksums(self) -> None:
+        """Its blocks may be written unseen. Each gets a new one when it is next loaded or stored."""
+        if self._checksums is not None:
+            self._checksums.clear()
 
     def _compare(self, offset: int, checksum: int) -> None:
         assert self._checksums is not None

@@ -8,8 +8,6 @@ from torchspill._libc import HUGE_PAGE, PAGE
 from torchspill._sizes import round_up
 from torchspill.memory.tiers.base import Region, Tier
 
-_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _libc.MAP_NORESERVE
-
 
 class HostRegion(Region):
     """Page-aligned memory, fit for direct I/O. A part that has just been committed reads as zeros."""
@@ -17,32 +15,20 @@ class HostRegion(Region):
     def __init__(self, tier: "HostTier", nbytes: int, huge_pages: bool) -> None:
         self.nbytes = nbytes
         self._tier = tier
-        self._huge_bytes = nbytes // HUGE_PAGE * HUGE_PAGE if huge_pages else 0
-        alignment = HUGE_PAGE if self._huge_bytes else PAGE
-        self._map = mmap.mmap(-1, nbytes + alignment - PAGE, flags=_ANONYMOUS)
+        huge_bytes = nbytes // HUGE_PAGE * HUGE_PAGE if huge_pages else 0
+        alignment = HUGE_PAGE if huge_bytes else PAGE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _libc.MAP_NORESERVE
+        self._map = mmap.mmap(-1, nbytes + alignment - PAGE, flags=flags)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self.address = round_up(start, alignment)
         self._skipped = self.address - start
         self._seen_by_forks = False
-        # Its contents are someone else's now, so releasing a part only refunds it.
-        self.is_given_away = False
-        self._advise(-self._skipped, len(self._map))
-
-    def renew(self, offset: int, nbytes: int) -> None:
-        """Puts fresh memory where a file was mapped."""
-        _libc.map_memory(nbytes, _libc.READ_WRITE, _ANONYMOUS | _libc.MAP_FIXED, self.address + offset)
-        self._advise(offset, nbytes)
-
-    def _advise(self, offset: int, nbytes: int) -> None:
-        start = self.address + offset
-        if not self._seen_by_forks:
-            # Without this, each forked DataLoader worker would keep its own copy of the budget alive.
-            _libc.advise(start, nbytes, _libc.MADV_WIPEONFORK)
+        # Without this, each forked DataLoader worker would keep its own copy of the budget alive.
+        _libc.advise(start, len(self._map), _libc.MADV_WIPEONFORK)
         # Huge pages fault in about nine times faster, but one that overhangs a block would break the budget.
-        _libc.advise(start, nbytes, mmap.MADV_NOHUGEPAGE)
-        first, last = max(offset, 0), min(offset + nbytes, self._huge_bytes)
-        if first < last:
-            _libc.advise(self.address + first, last - first, mmap.MADV_HUGEPAGE)
+        _libc.advise(start, len(self._map), mmap.MADV_NOHUGEPAGE)
+        if huge_bytes:
+            _libc.advise(self.address, huge_bytes, mmap.MADV_HUGEPAGE)
 
     def show_to_forks(self, shown: bool) -> None:
         if shown != self._seen_by_forks:
@@ -58,8 +44,7 @@ class HostRegion(Region):
         self._tier.charge(nbytes)
 
     def release(self, offset: int, nbytes: int) -> None:
-        if not self.is_given_away:
-            _libc.advise(self.address + offset, nbytes, mmap.MADV_DONTNEED)
+        _libc.advise(self.address + offset, nbytes, mmap.MADV_DONTNEED)
         self._tier.charge(-nbytes)
 
     def write(self, offset: int, source: memoryview) -> None:

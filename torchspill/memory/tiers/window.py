@@ -5,57 +5,46 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 from torchspill import _libc
 from torchspill._sizes import MIB
 from torchspill.memory.tiers.disk import DiskRegion
-from torchspill.memory.tiers.host import HostRegion, HostTier
 
 _POLL_SECONDS = 0.005
 _IDLE_SECONDS = 3.0
 _GROWTH_ALLOWED = 16 * MIB
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _libc.MAP_NORESERVE
 
 
 class Window:
-    """Fixed addresses, at which parts of a disk region can be shown in place of ``memory``."""
+    """An address range for life. It is ordinary memory until it shows a disk region."""
 
-    def __init__(self, memory: HostRegion) -> None:
-        self.memory = memory
+    def __init__(self, nbytes: int) -> None:
+        self.address = _libc.map_memory(nbytes, _libc.READ_WRITE, _ANONYMOUS)
+        self.nbytes = nbytes
         self.region: DiskRegion | None = None
-        self._shown: dict[int, int] = {}
-        # The sweeper must never drop pages that are no longer the file's.
-        self._lock = threading.Lock()
+        weakref.finalize(self, _libc.library().munmap, self.address, nbytes).atexit = False
 
-    @classmethod
-    def of_size(cls, nbytes: int) -> "Window":
-        return cls(HostTier(_libc.PAGE).reserve(nbytes))
-
-    def show(self, region: DiskRegion, offset: int, nbytes: int) -> None:
+    def show(self, region: DiskRegion) -> None:
         """Reads come from the file, and writes go to it."""
         region.file.check_length()  # Touching a truncated map would kill the process.
-        region.forget_checksums(offset, nbytes)
-        with self._lock:
-            if offset not in self._shown:
-                flags, at = mmap.MAP_SHARED | _libc.MAP_FIXED, self.memory.address + offset
-                _libc.map_memory(nbytes, _libc.READ_WRITE, flags, at, region.file.fd, region.start + offset)
-                self.region, self._shown[offset] = region, nbytes
+        region.forget_checksums()
+        if region is not self.region:
+            flags = mmap.MAP_SHARED | _libc.MAP_FIXED
+            _libc.map_memory(self.nbytes, _libc.READ_WRITE, flags, self.address, region.file.fd, region.start)
+            self.region = region
         _sweeper().watch(self)
 
-    def hide(self, offset: int) -> None:
-        with self._lock:
-            if offset in self._shown:
-                self.memory.renew(offset, self._shown.pop(offset))
-
-    def hide_all(self) -> None:
-        for offset in list(self._shown):
-            self.hide(offset)
+    def clear(self) -> None:
+        """Lets go of its memory, or its region."""
+        _sweeper().forget(self)
+        _libc.map_memory(self.nbytes, _libc.READ_WRITE, _ANONYMOUS | _libc.MAP_FIXED, self.address)
         self.region = None
 
     def drop_pages(self) -> None:
-        """Harmless at any moment: the pages come back from the file when they are next touched."""
-        with self._lock:
-            for offset, nbytes in self._shown.items():
-                _libc.advise(self.memory.address + offset, nbytes, mmap.MADV_DONTNEED)
+        """Harmless while it shows a region: the pages come back from the file when they are next touched."""
+        _libc.advise(self.address, self.nbytes, mmap.MADV_DONTNEED)
 
 
 class _Sweeper:
@@ -63,15 +52,20 @@ class _Sweeper:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._windows: dict[int, weakref.ref[Window]] = {}
+        self._windows: dict[int, Callable[[], Window | None]] = {}
         self._deadline = 0.0
 
     def watch(self, window: Window) -> None:
         with self._lock:
             if not self._windows:
                 threading.Thread(target=self._run, name="torchspill-windows", daemon=True).start()
-            self._windows[window.memory.address] = weakref.ref(window)
+            self._windows[window.address] = weakref.ref(window)
             self._deadline = time.monotonic() + _IDLE_SECONDS
+
+    def forget(self, window: Window) -> None:
+        with self._lock:
+            if window.address in self._windows:
+                self._windows[window.address] = lambda: None  # An empty table means that no thread runs.
 
     def _run(self) -> None:
         _, floor = _libc.resident_bytes()

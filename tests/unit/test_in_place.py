@@ -1,0 +1,169 @@
+"""While everything fits, nothing moves and little Python runs. When it stops fitting, nothing is lost."""
+
+import copy
+import sys
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchspill
+
+from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, is_paged
+from support.inside import assert_ledger_matches_blocks
+from support.models import MLP, MODELS
+from support.training import train
+
+
+def python_calls(action):
+    """The fewest of several runs, since now and then one also measures memory."""
+    counts = []
+    for _ in range(8):
+        calls = []
+        sys.setprofile(lambda frame, event, _, calls=calls: calls.append(1) if event == "call" else None)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
+        counts.append(len(calls))
+    return min(counts)
+
+
+@pytest.mark.parametrize(
+    ("op", "most"),
+    [
+        (lambda x, layer: F.linear(x, layer.weight, layer.bias), 16),
+        (lambda x, layer: x * layer.bias, 16),
+        (lambda x, layer: layer.weight.t(), 16),
+        (lambda x, layer: layer.weight.lerp_(layer.weight, 0.1), 24),
+    ],
+)
+def test_an_op_makes_few_python_calls(op, most):
+    layer, x = nn.Linear(96, 96), torch.randn(4, 96)
+    torchspill.manage(layer, "64MiB")
+    with torch.no_grad():
+        assert python_calls(lambda: op(x, layer)) <= most
+
+
+def test_a_step_makes_few_python_calls_for_each_layer():
+    def added_calls(depth):
+        counts = []
+        for is_managed in (False, True):
+            model = MLP(depth=depth)
+            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+            manager = is_managed and torchspill.manage(model, "64MiB")
+            counts.append(python_calls(lambda m=model, o=optimizer: train(m, [o], steps=1)))
+        manager.close()
+        return counts[1] - counts[0]
+
+    assert (added_calls(12) - added_calls(4)) / 8 <= 180
+
+
+def twins(build, program, budget):
+    results = []
+    for is_managed in (False, True):
+        torch.manual_seed(1)
+        model = build()
+        manager = is_managed and torchspill.manage(model, budget)
+        results.append((program(model), model.state_dict()))
+    assert_same_bits(*results)
+    return model, manager
+
+
+@pytest.mark.parametrize("optimizer", ["adamw-fused", "adamw-foreach", "adamw", "adafactor"])
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(4)
+def test_training_is_exact_and_moves_nothing(name, optimizer):
+    autocast = optimizer == "adamw" and name != "lstm"
+    model, manager = twins(MODELS[name], lambda m: train(m, optimizer, 2, 2, autocast), "64MiB")
+    stats, nbytes = manager.stats(), sum(parameter.nbytes for parameter in model.parameters())
+    assert stats.bytes_written == stats.shared_bytes == 0 and all(map(is_paged, model.parameters()))
+    assert nbytes <= stats.used_bytes["cpu"] < 2 * nbytes + MIB and stats.peak_bytes["cpu"] > 2 * nbytes
+    assert_ledger_matches_blocks(manager)
+
+
+# They are outgrown in the forward pass, the backward pass, the first update and a later, larger batch.
+@pytest.mark.parametrize("kib", [280, 400, 700, 1200])
+@pytest.mark.parametrize("optimizer", ["adamw-fused", "adamw-foreach"])
+def test_a_run_that_outgrows_its_budget_stays_within_it(kib, optimizer):
+    def program(model):
+        history = train(model, optimizer, steps=2)
+        loss = model.loss(rows=512)
+        loss.backward()
+        return history, loss, train(model, optimizer, steps=2)
+
+    model, manager = twins(MLP, program, kib * KIB)
+    assert_paged_within_budget(manager)
+    assert_ledger_matches_blocks(manager)
+    assert all(map(is_paged, model.parameters())) and manager.stats().shared_bytes == 0
+
+
+def test_weights_that_a_graph_has_saved_are_paged_when_room_is_needed():
+    model = MLP()
+    manager = torchspill.manage(model, "512KiB")
+    loss = model.loss(rows=2)
+    copies = [copy.deepcopy(model) for _ in range(3)]
+    evict_all(manager)
+    assert all(is_paged(parameter) for each in (model, *copies) for parameter in each.parameters())
+    with torch.no_grad():
+        model[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert manager.stats().peak_bytes["cpu"] <= 512 * KIB and manager.stats().bytes_written > 0
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error(trains):
+    model = MLP()
+    torchspill.manage(model, "64MiB")
+    model[2].requires_grad_(trains)
+    loss = model.loss()
+    with torch.no_grad():
+        torch._foreach_add_([model[2].weight], 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_updates_on_one_thread_are_not_lost_when_another_makes_everything_move():
+    model = nn.ParameterList(torch.zeros(20_000) for _ in range(4)).requires_grad_(False)
+    manager, has_begun = torchspill.manage(model, "512KiB"), threading.Event()
+
+    def count():
+        for _ in range(100):
+            torch._foreach_add_(list(model), 1)
+            has_begun.set()
+
+    (thread := threading.Thread(target=count)).start()
+    has_begun.wait()
+    manager.manage(MLP(128, 8))
+    thread.join()
+    assert {value for tensor in model for value in tensor.tolist()} == {100}
+    assert manager.stats().bytes_written > 0
+
+
+def test_what_is_written_straight_into_a_modules_tables_is_found():
+    model = MLP()
+    torchspill.manage(model, "64MiB")
+    train(model, steps=2)
+    model[0]._parameters["weight"] = nn.Parameter(torch.randn(96, 96))
+    model._modules["2"] = nn.Linear(96, 96)
+    model.loss()
+    assert all(map(is_paged, model.parameters()))
+
+
+def test_a_weight_that_was_mapped_from_a_file_no_longer_depends_on_it(tmp_path):
+    torch.save(torch.ones(5000), path := tmp_path / "weights")
+    model = nn.ParameterList([torch.load(path, mmap=True, weights_only=True)])
+    torchspill.manage(model, "64MiB")
+    path.write_bytes(bytes(path.stat().st_size))
+    assert set(model[0].tolist()) == {1}
+
+
+def test_a_tensor_that_was_saved_can_still_grow():
+    model = nn.ParameterList([torch.ones(2000)]).requires_grad_(False)
+    manager = torchspill.manage(model, "64MiB")
+    assert model[0].untyped_storage().nbytes() == 8000
+    model[0].resize_(50_000)[2000:] = 2
+    assert model[0].sum() == 98_000 and manager.stats().used_bytes["cpu"] >= 200_000
