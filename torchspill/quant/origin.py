@@ -1,28 +1,32 @@
-"""What a packed weight shares with its aliases and copies: its layer's name, and how it was last read.
+"""Where a packed weight came from, and where the values that are copied into it may have.
 
 ``copy_`` both loads a weight, which may round, and merges an adapter into one, where rounding would lose the
-tuning. What tells them apart is that a merge has just read the weight.
+tuning. The values cannot tell them apart. PEFT's merges are known by their caller, and are refused. Any other
+merge has just read the weight, but so has much harmless code, which must not be refused.
 """
 
-import enum
+import inspect
+import traceback
 from dataclasses import dataclass
 
 from torchspill.errors import TorchspillError
 
 
-class Read(enum.IntEnum):
-    """Since the weight was last written, or used by its layer."""
-
-    NOT = 0
-    EXPANDED = 1
-    #: An op made a whole matrix of floats from it.
-    COMPUTED_WITH = 2
+def called_by(package: str, function: str) -> bool:
+    """Whether one of the package's functions is running, whose name contains ``function``."""
+    return any(
+        function in frame.f_code.co_name and frame.f_globals.get("__name__", "").startswith(f"{package}.")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 @dataclass
 class Origin:
+    """A weight shares it with its aliases and copies."""
+
     layer: str = ""
-    read: Read = Read.NOT
+    #: Whether its values were taken since it was last written, or used by its layer.
+    was_read: bool = False
 
     def subject(self, format: str) -> str:
         return f"The {format} weight of {self.layer!r}" if self.layer else f"A {format} tensor"

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torchspill import _torch_private as private
 from torchspill import _torchscript
 from torchspill.errors import OperandError, TorchspillError
-from torchspill.quant.origin import Origin, Read
+from torchspill.quant.origin import Origin, called_by
 from torchspill.quant.pieces import Index, pieces
 from torchspill.quant.read_only import run_on_stand_ins
 
@@ -36,8 +36,6 @@ class PackedTensor(Tensor):
     qdata: Tensor
     _transposed: bool
     _origin: Origin
-    #: Whether it came by way of ``.data``.
-    _is_data = False
 
     @classmethod
     def _wrapper(cls, shape: tuple[int, ...], dtype: torch.dtype, qdata: Tensor, transposed: bool) -> Self:
@@ -83,7 +81,7 @@ class PackedTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """An ordinary tensor with the values."""
-        self._note(Read.EXPANDED)
+        self._note(read=True)
         dense = self._decode((), dtype)
         return dense.t() if self._transposed else dense
 
@@ -106,12 +104,11 @@ class PackedTensor(Tensor):
 
     def _passed_on(self, derived: Self) -> Self:
         derived._origin = self._origin
-        derived._is_data = self._is_data and not private.is_marked_parameter(self)
         return derived
 
-    def _note(self, read: Read) -> None:
+    def _note(self, *, read: bool) -> None:
         if not torch.compiler.is_compiling():
-            self._origin.read = max(read, self._origin.read) if read else read
+            self._origin.was_read = read
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self._PARTS), (*self._settings(), self.dtype, self._transposed)
@@ -174,17 +171,7 @@ class PackedTensor(Tensor):
             result = _dispatch(func, args, kwargs)
         if result is not None:
             return result
-        operands: list[PackedTensor] = []
-
-        def expanded(operand: PackedTensor) -> Tensor:
-            operands.append(operand)
-            return operand.dequantize(operand.dtype)
-
-        result = run_on_stand_ins(func, args, kwargs, PackedTensor, expanded)
-        for operand in operands if isinstance(result, Tensor) and result.is_floating_point() else ():
-            if result.numel() >= operand.numel():
-                operand._note(Read.COMPUTED_WITH)
-        return result
+        return run_on_stand_ins(func, args, kwargs, PackedTensor, lambda each: each.dequantize(each.dtype))
 
 
 def _frozen(tensor: PackedTensor, cause: str = "") -> TorchspillError:
@@ -216,7 +203,8 @@ def _multiply(x: Any, weight: Any, bias: Tensor | None, transpose: bool) -> Any:
             x = x.to(torch.get_autocast_dtype(x.device.type))
     if isinstance(bias, PackedTensor):
         bias = bias.dequantize()
-    weight._note(Read.COMPUTED_WITH if weight._is_data else Read.NOT)
+    if isinstance(x, Tensor) and not torch.compiler.is_compiling():
+        weight._note(read=x.dim() == 2 and x.shape[0] == x.shape[1])  # A rotation, rather than a batch.
     return weight._product(x, bias, transpose != weight._transposed)
 
 
@@ -245,7 +233,7 @@ def _copy(target: Tensor, other: Any, non_blocking: bool = False) -> Any:
         return target
     if target.shape != source.shape or (target.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
-    source._note(Read.EXPANDED)
+    source._note(read=True)
     stored = target.t() if source._transposed else target
     for index in pieces(stored.shape, _VALUES_AT_ONCE, row_step=2):
         stored[index].copy_(source._decode(index, target.dtype))
@@ -261,21 +249,22 @@ def _assign(target: PackedTensor, source: Tensor) -> None:
         and source.shape == target.shape
     )
     if not alike:
-        read = target._origin.read
+        was_read = target._origin.was_read
         values = source.dequantize() if isinstance(source, PackedTensor) else torch.as_tensor(source)
         values = (values if values.is_floating_point() else values.float()).expand(target.shape)
         values = values.t() if target._transposed else values
         source = target._encode_like(values)
-        if read and not target.is_meta:
-            _check_rounding(target, values, source, read)
+        is_merge = called_by("peft", "merge")
+        if (was_read or is_merge) and not target.is_meta:
+            _check_rounding(target, values, source, is_merge)
     assert isinstance(source, PackedTensor)
     for old, new in zip(target.parts(), source.parts(), strict=True):
         if old is not new:
             old.copy_(new)
-    target._note(Read.NOT)
+    target._note(read=False)
 
 
-def _check_rounding(target: PackedTensor, values: Tensor, rounded: PackedTensor, read: Read) -> None:
+def _check_rounding(target: PackedTensor, values: Tensor, rounded: PackedTensor, is_merge: bool) -> None:
     """The values may have been computed from the target. See ``origin.py``."""
     change = lost = 0.0
     for index in pieces(values.shape, _VALUES_AT_ONCE, row_step=2):
@@ -285,26 +274,18 @@ def _check_rounding(target: PackedTensor, values: Tensor, rounded: PackedTensor,
         lost += float((new - wanted).detach().square().sum())
     if not lost or not change:
         return
-    # load_state_dict never writes through .data.
-    if read is Read.COMPUTED_WITH and target._is_data and not private.is_marked_parameter(target):
-        raise _frozen(target, ", as rounding would lose the change (copy_ without .data rounds regardless)")
-    # The values that a weight was quantized from give its bytes again.
-    if lost > _TOLERATED_LOSS**2 * change and not all(
+    if is_merge:  # Even where little is lost, since the remedy needs a model with no layer merged.
+        raise _frozen(target, ", as rounding would lose the change")
+    # The values that a weight was quantized from give its bytes again. So does a small change.
+    is_reload = called_by("torch", "load_state_dict") and all(
         torch.equal(old, new.to(old.device)) for old, new in zip(target.parts(), rounded.parts(), strict=True)
-    ):
+    )
+    if lost > _TOLERATED_LOSS**2 * change and not is_reload:
         warnings.warn(
             f"{target._origin.subject(target.format)} is given new values, but rounding them loses much of "
             f"the change. To keep it, {target._origin.skipping()}.",
             stacklevel=5,
         )
-
-
-def _get_data(tensor: PackedTensor) -> Any:
-    if torch.compiler.is_compiling():
-        return NotImplemented
-    alias = tensor.data
-    alias._is_data = True  # type: ignore[attr-defined]
-    return alias
 
 
 def _set_data(target: Tensor, source: Tensor) -> None:
@@ -357,7 +338,6 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.__dlpack__: _refuse_address,
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_address),
     Tensor.__setitem__: _set_item,
-    Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: PackedTensor.requires_grad_,  # type: ignore[attr-defined]
 }
@@ -378,7 +358,7 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor 
         _assign(first, args[1])
         return first
     if op is aten.embedding.default and first.dim() == 2 and not first._transposed:
-        first._note(Read.NOT)
+        first._note(read=False)
         return first._gather(args[1], first.dtype)
     if op is aten.empty_like.default and first.is_meta and kwargs.get("dtype") is None:  # Module.to_empty
         return first._map(lambda part: torch.zeros_like(part, device=kwargs.get("device")))

@@ -78,13 +78,35 @@ def test_a_format_that_does_not_round_merges_and_unmerges():
     torch.testing.assert_close(model.up.weight.dequantize(), weight)
 
 
-def test_a_merge_by_hand_is_not_silent():
+@pytest.mark.parametrize("size", [1e-4, 1e-8])
+@pytest.mark.parametrize(
+    "merge",
+    [
+        lambda weight, delta: weight.data.copy_(weight + delta),
+        lambda weight, delta: weight.copy_(weight.dequantize() + delta),
+        lambda weight, delta: weight.data.copy_((torch.eye(256) + delta) @ weight.data),
+    ],
+)
+def test_a_merge_by_hand_is_not_silent(merge, size):
     quantize_model(model := network(), "q4_0")
-    delta = torch.randn(256, 256) / 10_000
-    with pytest.raises(TorchspillError, match="'up' cannot be changed in place, as rounding"):
-        model.up.weight.data.copy_(model.up.weight + delta)
     with pytest.warns(UserWarning, match=r"'up'.*loses much of the change.*skip="), torch.no_grad():
-        model.up.weight.copy_(model.up.weight + delta)
+        merge(model.up.weight, torch.randn(256, 256) * size)
+
+
+@pytest.mark.parametrize(
+    "surgery",
+    [
+        torch.randn_like,
+        lambda weight: weight * (torch.rand(256, 256) < 0.5),
+        lambda weight: (weight + torch.randn(256, 256)) / 2,
+        lambda weight: weight.flip(1).roll(1, 1),
+        lambda weight: torch.randn(256, 256) * weight.abs().max(),
+    ],
+)
+def test_values_computed_from_a_weight_are_quantized_into_it(surgery):
+    quantize_model(model := network(), "q4_0")
+    model.up.weight.data.copy_(values := surgery(model.up.weight.data))
+    assert_same_bits(model.up.weight.qdata, quantize(values, "q4_0").qdata)
 
 
 def test_loading_dense_values_still_quantizes():
@@ -104,3 +126,6 @@ def test_loading_dense_values_still_quantizes():
         model(TOKENS)  # DoRA computes with the whole weight.
         model.load_state_dict(model.state_dict() | {"base_model.model.up.base_layer.weight": values})
         assert_same_bits(weight.qdata, quantize(values, "q4_0").qdata)
+    model(TOKENS)
+    weight.data.copy_(values := torch.randn(256, 256))
+    assert_same_bits(weight.qdata, quantize(values, "q4_0").qdata)
