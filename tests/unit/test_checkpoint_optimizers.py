@@ -59,6 +59,17 @@ def test_references_aliases_and_strides_come_back(tmp_path):
     assert_same_bits([loaded, shared["rng"]], [basis, generator])
 
 
+def test_a_shared_count_does_not_make_the_order_matter(tmp_path):
+    model, optimizer, _ = build(optim.AdamW)
+    train(model, [optimizer], 1)
+    optimizer.state["count"] = 3
+    save_checkpoint(tmp_path, model, optimizer)
+    other, reordered, _ = build(lambda parameters: optim.AdamW(parameters[::-1]))
+    load_checkpoint(tmp_path, other, reordered)
+    assert reordered.state["count"] == 3
+    assert_same_bits(reordered.state[other[0].weight], optimizer.state[model[0].weight])
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_plain_torch_reads_a_wrappers_checkpoint(tmp_path):
     model, optimizer, _ = build(Lookahead)

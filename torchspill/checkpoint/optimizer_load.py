@@ -37,8 +37,8 @@ class OptimizerLoad:
         if "holders" not in described and self._needs_its_own_layout():
             return "the optimizer's state dict has torch's layout there, and a layout of its own here"
         # What it keeps in a layout of its own may go by position.
-        others = described.get("others", {})
-        rest = [*others.values(), *others.get("state", {}).values()]
+        others = dict(described.get("others", {}))
+        rest = [*others.pop("state", {}).values(), *others.values()]
         if "whole" in described or any(isinstance(value, dict | list | tuple) and value for value in rest):
             saved = [name for group in self._settings for name in group["params"]]
             for was, now in zip(saved, self._parameters, strict=True):
