@@ -306,7 +306,7 @@ def write_manifest(checkpoint, tree):
 
 def shard_names(index_path):
     """The files that loading a Hugging Face model would open."""
-    return weights._shard_names(index_path)
+    return weights.shard_names(index_path)
 
 
 def show_progress_at_once(patch):
@@ -315,3 +315,26 @@ def show_progress_at_once(patch):
 
 def shorten_the_plans_measurements(patch):
     patch.setattr(importlib.import_module("torchspill.cli.plan"), "_SECONDS_OF_A_MEASUREMENT", 0.01)
+
+
+def limit_checkpoint_chunks(patch, nbytes):
+    patch.setattr("torchspill.checkpoint.save._CHUNK_BYTES", nbytes)
+
+
+def limit_manifests(patch, nbytes):
+    patch.setattr(manifest, "_MOST_BYTES", nbytes)
+
+
+def let_checkpoints_save_code(patch):
+    """Saving no longer checks that what it pickles would load."""
+    patch.setattr("torchspill.checkpoint.trees.decode", lambda data: None)
+
+
+def before_each_checkpoint_write(patch, action):
+    append = writing.DataFile.append
+
+    def after_the_action(*arguments):
+        action()
+        return append(*arguments)
+
+    patch.setattr(writing.DataFile, "append", after_the_action)

@@ -185,6 +185,15 @@ def test_an_adapter_for_another_class_is_not_dropped_in_silence(tmp_path):
         from_pretrained(an_adapter_with_a_head(tmp_path)[0], Manager("128KiB"))
 
 
+def test_an_adapter_is_not_dropped_in_silence_for_want_of_peft(tmp_path, monkeypatch):
+    llama().save_pretrained(tmp_path)
+    with_its_adapter(tmp_path)
+    for module in ("utils", "integrations.peft"):
+        monkeypatch.setattr(f"transformers.{module}.is_peft_available", lambda: False)
+    with pytest.warns(UserWarning, match="has an adapter.*Install peft"):
+        assert not hasattr(from_pretrained(tmp_path, Manager("128KiB")), "peft_config")
+
+
 def test_a_pickled_adapter_loads_as_in_peft(tmp_path):
     llama().save_pretrained(tmp_path)
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -240,6 +249,24 @@ def lose_the_weights(folder):
     return "has no weights"
 
 
+def swell_the_header(folder):
+    header = b'{"a":{"dtype":"F32","data_offsets":[0,4],"shape":[1' + b",1" * (1 << 21) + b"]}}"
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    return "model.safetensors: its header has .* over the limit"
+
+
+def leave_only_a_ranks_file(folder):
+    (folder / "model.safetensors").rename(folder / "shard-00001-model-00001-of-00001.safetensors")
+    return "is a distributed checkpoint|has no weights"  # The second before transformers had them.
+
+
+def name_no_base(folder):
+    save_adapter(folder, folder, llama())
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).unlink()
+    return "does not name its base model"
+
+
 def pickle_code(folder):
     torch.save({"a": RunsCode(folder / "ran")}, folder / "pytorch_model.bin")
     return "pytorch_model.bin"
@@ -248,7 +275,8 @@ def pickle_code(folder):
 @pytest.mark.parametrize(
     ("form", "damage"),
     [
-        *(("single", damage) for damage in (truncate, lose_the_weights)),
+        *(("single", damage) for damage in (truncate, lose_the_weights, swell_the_header)),
+        *(("single", damage) for damage in (leave_only_a_ranks_file, name_no_base)),
         *(("sharded", damage) for damage in (lose_a_shard, damage_the_index, point_outside)),
         ("pickle", pickle_code),
     ],
@@ -258,6 +286,40 @@ def test_damaged_models_are_refused_by_name(form, damage, tmp_path):
     with pytest.raises(FormatError, match=damage(tmp_path)):
         from_pretrained(tmp_path, Manager("128KiB"))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_ranks_file_beside_the_weights_is_passed_over(tmp_path):
+    (source := llama()).save_pretrained(tmp_path)
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "shard-00001-model-00001-of-00001.safetensors")
+    model = from_pretrained(tmp_path, manager := Manager("128KiB"))
+    assert_same_bits(model.state_dict(), source.state_dict())
+    assert_paged_within_budget(manager)
+
+
+def test_a_transformers_that_loads_in_another_way_is_refused(tmp_path, monkeypatch):
+    class Other(transformers.LlamaForCausalLM):
+        _load_pretrained_model = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
+
+    llama().save_pretrained(tmp_path)
+    with pytest.raises(TorchspillError, match="by a way of its own"):
+        from_pretrained(tmp_path, Manager("128KiB"), model_class=Other)
+    before = dict(vars(transformers.modeling_utils))
+    monkeypatch.delattr(transformers.PreTrainedModel, "_load_pretrained_model")
+    with pytest.raises(TorchspillError, match=r"has no _load_pretrained_model.*Install"):
+        from_pretrained(tmp_path, Manager("128KiB"))
+    assert vars(transformers.modeling_utils) == before
+
+
+def test_a_function_that_was_imported_during_a_load_is_transformers_own_after_it(tmp_path):
+    llama().save_pretrained(tmp_path)
+    kept = []
+
+    def skip(*_):
+        kept.append(transformers.modeling_utils.get_checkpoint_shard_files)
+
+    from_pretrained(tmp_path, Manager("128KiB"), "q8_0", skip=skip)
+    with pytest.raises(ValueError, match="Can't find a checkpoint index"):
+        kept[0](str(tmp_path), str(tmp_path / "absent.json"))
 
 
 def test_skip_with_nothing_quantized_is_refused(tmp_path):

@@ -98,6 +98,11 @@ def _load(transformers: Any, name: str, model_class: Any, kwargs: dict[str, Any]
         settings = vars(config)
     else:
         source = config or _find_adapter(name, hub, kwargs.get("adapter_kwargs"))[1]
+        if not source:
+            raise FormatError(
+                f"The adapter in {name!r} does not name its base model. Set base_model_name_or_path in its "
+                "adapter_config.json."
+            )
         settings = transformers.PreTrainedConfig.get_config_dict(source, **hub)[0] | kwargs
     _check_unquantized(name, settings)
     model_class = model_class or _class_named(transformers, settings.get("architectures"))
@@ -139,7 +144,8 @@ def _load_gguf(
     model.name_or_path = model.config.name_or_path = name
     if adapter is not None:
         options = hub | (adapter_kwargs or {})
-        info = model.load_adapter(adapter, adapter_name=adapter_name, adapter_kwargs=options).to_dict()
+        loaded = model.load_adapter(adapter, adapter_name=adapter_name, adapter_kwargs=options)
+        info = {key: getattr(loaded, key) for key in info}
     return model, info
 
 
@@ -165,7 +171,10 @@ def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
 def _find_adapter(name: str, hub: dict[str, Any], adapter_kwargs: dict[str, Any] | None) -> Any:
     """Where the adapter is, if there is one; where its base model is; and the options for loading it."""
     from transformers.integrations.peft import maybe_load_adapters
+    from transformers.utils import find_adapter_config_file, is_peft_available
 
+    if not is_peft_available() and find_adapter_config_file(name, **hub):
+        warnings.warn(f"{name!r} has an adapter, which is left out. Install peft to load it.", stacklevel=4)
     return maybe_load_adapters(name, dict(hub), **adapter_kwargs or {})
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchspill.errors import FormatError
+from torchspill.errors import FormatError, TorchspillError
 from torchspill.hf.quantizer import Quantizer
-from torchspill.hf.weights import _shard_names, check_readable, read_weights
+from torchspill.hf.weights import check_readable, read_weights, shard_names
 from torchspill.memory.pager import Pager
 from torchspill.quant import load_safetensors
 
@@ -30,6 +30,8 @@ class _NoWeightsError(FormatError, OSError):
 def streaming(pager: Pager, quantizer: Quantizer) -> Iterator[None]:
     from transformers import PreTrainedModel, modeling_utils
 
+    has_loaded = False
+
     def load(
         original: Any,
         model: nn.Module,
@@ -39,7 +41,8 @@ def streaming(pager: Pager, quantizer: Quantizer) -> Iterator[None]:
         **kwargs: Any,
     ) -> Any:
         """transformers does the renaming, casting and merging, on tensors that are already paged."""
-        as_read = quantizer.start(model)
+        nonlocal has_loaded
+        has_loaded, as_read = True, quantizer.start(model)
         if state_dict is None:
             read = (entry for path in checkpoint_files or () for entry in read_weights(Path(path), pager))
             state_dict = {name: as_read(name, weight) for name, weight in read}
@@ -59,14 +62,31 @@ def streaming(pager: Pager, quantizer: Quantizer) -> Iterator[None]:
         _wrapped(modeling_utils, "load_state_dict", _look_at_dtypes),
         _wrapped(PreTrainedModel, "_load_pretrained_model", load),
         _wrapped(PreTrainedModel, "load_adapter", load_adapter),
+        _wrapped(modeling_utils, "get_distributed_checkpoint_dir", _pass_over_ranks_files)
+        if hasattr(modeling_utils, "get_distributed_checkpoint_dir")
+        else contextlib.nullcontext(),
     ):
         yield
+    if not has_loaded:
+        raise _unsupported("read this model's weights by a way of its own")
+
+
+def _unsupported(cause: str) -> TorchspillError:
+    from transformers import __version__
+
+    return TorchspillError(
+        f"transformers {__version__} {cause}, so the model cannot be loaded within the budget. Install "
+        "transformers 5.27, or load it with transformers' from_pretrained and call torchspill.manage."
+    )
 
 
 @contextlib.contextmanager
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """``wrapper`` gets the original function first. Other threads' calls go straight to that."""
-    own, original, thread = vars(owner).get(name), getattr(owner, name), threading.get_ident()
+    if not hasattr(owner, name):
+        raise _unsupported(f"has no {name}")
+    own, original = vars(owner).get(name), getattr(owner, name)
+    thread: int | None = threading.get_ident()
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
@@ -78,6 +98,7 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
     try:
         yield
     finally:
+        thread = None  # A module that was imported meanwhile may have kept the replacement.
         if own is None:
             delattr(owner, name)
         else:
@@ -97,6 +118,16 @@ def _find_files(original: Any, pretrained_model_name_or_path: str | None, *args:
     return files, metadata
 
 
+def _pass_over_ranks_files(original: Any, *args: Any, **kwargs: Any) -> None:
+    """transformers would read a distributed checkpoint into a whole model in RAM."""
+    folder = original(*args, **kwargs)
+    if folder is not None and not any(any(Path(folder).glob(each)) for each in ("model*", "pytorch_model*")):
+        raise FormatError(
+            f"{folder} is a distributed checkpoint, which cannot be loaded within the budget. Load it with "
+            "transformers' from_pretrained, and save it again with save_pretrained."
+        )
+
+
 def _look_at_dtypes(original: Any, file: str, *args: Any, **kwargs: Any) -> Any:
     """Where the config has no dtype. That of a packed weight is not that of its scales."""
     tensors = original(file, *args, **kwargs)
@@ -104,7 +135,7 @@ def _look_at_dtypes(original: Any, file: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _find_shards(original: Any, name: str, index: str, **kwargs: Any) -> Any:
-    _shard_names(Path(index))  # transformers' errors for a damaged index do not name it.
+    shard_names(Path(index))  # transformers' errors for a damaged index do not name it.
     contents = json.loads(Path(index).read_bytes())
     if isinstance(contents.get("metadata"), dict):
         return original(name, index, **kwargs)

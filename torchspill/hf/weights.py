@@ -17,14 +17,14 @@ from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.paged import wrap
 from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
-from torchspill.quant.files.safetensors import METADATA_KEY, assemble
+from torchspill.quant.files.safetensors import METADATA_KEY, assemble, check_header
 from torchspill.quant.packed import PackedTensor
 
 # Mapped pages count in RSS, so a file is mapped anew after this much of it has been read.
 _BYTES_FOR_EACH_MAPPING = 32 * MIB
 
 
-def _shard_names(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
@@ -79,6 +79,8 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.quantized: str | None = None
+        if path.suffix == ".safetensors":
+            check_header(path)
         self._open()
 
     def tensor(self, name: str) -> Tensor:

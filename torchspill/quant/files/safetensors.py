@@ -90,15 +90,19 @@ def _excess_in_header(path: str | os.PathLike[str]) -> str | None:
     return None
 
 
-def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """Any safetensors file. Its tensors are mapped, and read when they are used."""
-    safetensors = require("safetensors", "load_safetensors")
-    path = os.path.expanduser(path)
+def check_header(path: str | os.PathLike[str]) -> None:
     if excess := _excess_in_header(path):
         raise FormatError(
             f"Cannot read {path}: {excess}, which is far beyond any real model. If it is damaged, download "
             "it again. If not, split it into several files, by the safetensors package."
         )
+
+
+def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """Any safetensors file. Its tensors are mapped, and read when they are used."""
+    safetensors = require("safetensors", "load_safetensors")
+    path = os.path.expanduser(path)
+    check_header(path)
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
