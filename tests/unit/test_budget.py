@@ -17,7 +17,7 @@ from torchspill.cli import main
 from torchspill.memory.budget import parse_budget
 from torchspill.memory.policies import Room, policy_named
 
-from support import MIB, assert_same_bits
+from support import MIB, assert_same_bits, inside
 from support.models import MLP
 from support.training import train
 
@@ -151,7 +151,7 @@ def test_names_stay_text_in_errors():
 
 
 def test_auto_gives_way_to_unmanaged_memory(monkeypatch):
-    monkeypatch.setattr("torchspill.memory.options.available_host_bytes", lambda: 2000 * MIB)
+    inside.pretend_free_ram(monkeypatch, 2000 * MIB)
     model = MLP()
     manager = torchspill.manage(model)
     before = manager.stats().budget_bytes["cpu"]

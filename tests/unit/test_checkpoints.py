@@ -24,11 +24,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import torchspill
 from torchspill import FormatError, TorchspillError, load_checkpoint, save_checkpoint
-from torchspill.checkpoint import save
 from torchspill.checkpoint.boxes import Box
 from torchspill.cli import main
 
-from support import ROOT, assert_paged_within_budget, assert_same_bits, is_paged, python, result_of
+from support import ROOT, assert_paged_within_budget, assert_same_bits, inside, is_paged, python, result_of
 from support.models import MLP, MODELS
 from support.sharded import Tied
 from support.training import OPTIMIZERS, train
@@ -38,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 @pytest.fixture(autouse=True)
 def _several_chunks_a_tensor(monkeypatch):
-    monkeypatch.setattr(save, "_CHUNK_BYTES", 20_000)
+    inside.limit_checkpoint_chunks(monkeypatch, 20_000)
 
 
 def build(make=MLP, optimizer="adamw-fused", budget="192KiB", seed=0):
@@ -283,7 +282,7 @@ def test_a_manifest_that_makes_no_sense_is_refused(saved, change, match):
 def test_a_manifest_has_a_limit(saved, monkeypatch):
     folder, expected = saved
     with monkeypatch.context() as patch:
-        patch.setattr(torchspill.checkpoint.manifest, "_MOST_BYTES", 3000)
+        inside.limit_manifests(patch, 3000)
         with pytest.raises(TorchspillError, match=r"manifest would be .* the limit is"):
             save_checkpoint(folder, MLP(depth=12))
     assert_restores(folder, expected)
@@ -308,7 +307,7 @@ def test_loading_runs_no_code(saved, tmp_path, monkeypatch):
     with pytest.raises(TorchspillError, match=r"Cannot save 'extra\.hook', a Marks"):
         save_checkpoint(folder, model, optimizers, {"hook": Marks()})
     with monkeypatch.context() as patch:
-        patch.setattr(torchspill.checkpoint.trees, "decode", lambda data: None)
+        inside.let_checkpoints_save_code(patch)
         save_checkpoint(folder, model, optimizers, {"hook": Marks()})
     assert_refused(folder, "not plain data")
     assert not (tmp_path / "ran").exists()
@@ -333,8 +332,8 @@ def test_a_failed_save_leaves_the_last_one(saved):
 
 
 KILLS = """
-    import json, os, signal, torch, torchspill
-    from torchspill.checkpoint import writing
+    import json, os, signal, pytest, torch, torchspill
+    from support import inside
     import torch.distributed.checkpoint
 
     torch.set_num_threads(1)
@@ -347,11 +346,13 @@ KILLS = """
 
     def save_until_call(number, fatal):
         calls = iter(range(10**6))
-        for owner, name in [(os, "fsync"), (os, "replace"), (os, "unlink"), (writing.DataFile, "append")]:
-            def call(*args, real=getattr(owner, name)):
-                next(calls) == fatal and os.kill(os.getpid(), signal.SIGKILL)
-                return real(*args)
-            setattr(owner, name, call)
+
+        def count():
+            next(calls) == fatal and os.kill(os.getpid(), signal.SIGKILL)
+
+        for name in ("fsync", "replace", "unlink"):
+            setattr(os, name, lambda *args, real=getattr(os, name): count() or real(*args))
+        inside.before_each_checkpoint_write(pytest.MonkeyPatch(), count)
         save(number)
         os._exit(0)
 

@@ -97,17 +97,6 @@ PARTS_UNDER_TEST = {
     "gpu/simulated/kernels.py": ["ops.builder", "ops.cuda_builder", "ops.kernels"],
     "gpu/simulated/memory.py": ["ops.build_cache", "ops.toolchain"],
 }
-# These are not pure parts, and belong in support/inside.py.
-STILL_TO_MOVE = {
-    "unit/test_budget.py": ["memory.options.available_host_bytes"],
-    "unit/test_checkpoints.py": [
-        "checkpoint.manifest",
-        "checkpoint.save",
-        "checkpoint.trees",
-        "checkpoint.writing",
-        "_CHUNK_BYTES",
-    ],
-}
 
 
 def private_attributes():
@@ -158,9 +147,7 @@ def test_tests_reach_the_inside_through_one_module():
     for path in sorted(ROOT.glob("tests/**/*.py")):
         name = path.relative_to(ROOT / "tests").as_posix()
         if name not in ("support/inside.py", "unit/test_structure.py"):
-            allowed = tuple(
-                f"{part}." for table in (PARTS_UNDER_TEST, STILL_TO_MOVE) for part in table.get(name, ())
-            )
+            allowed = tuple(f"{part}." for part in PARTS_UNDER_TEST.get(name, ()))
             found += [
                 (name, each)
                 for each in insides_named_in(path.read_text())
