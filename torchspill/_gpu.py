@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._sizes import format_size
 from torchspill.errors import OptionError, TorchspillError
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.errors import TorchspillError
 
 _reasons: dict[type[Tensor], str] = {}

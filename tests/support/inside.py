@@ -17,11 +17,12 @@ from torch import nn
 from torchspill import _progress
 from torchspill.checkpoint import manifest, writing
 from torchspill.hf import weights
-from torchspill.memory import TensorState, allocator
-from torchspill.memory.mover import Mover
-from torchspill.memory.stateful import elementwise
-from torchspill.memory.stateful.paged import PagedTensor
-from torchspill.memory.stateful.storage import storage_of
+from torchspill.memory import TensorState
+from torchspill.memory.paged import elementwise
+from torchspill.memory.paged.storage import storage_of
+from torchspill.memory.paged.tensor import PagedTensor
+from torchspill.memory.pager import allocator
+from torchspill.memory.pager.mover import Mover
 from torchspill.memory.tiers import folder
 from torchspill.memory.tiers.host import HostTier
 

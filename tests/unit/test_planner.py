@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchspill.memory.planner import make_plan, prefetch_bytes
-from torchspill.memory.schedule import Access, Schedule, Step
+from torchspill.memory.schedule.planner import make_plan, prefetch_bytes
+from torchspill.memory.schedule.schedule import Access, Schedule, Step
 from torchspill.memory.stateful.blocks import Mode
 
 MODES = {"r": Mode.READ, "w": Mode.WRITE, "o": Mode.OVERWRITE, "f": Mode.FREE}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchspill
-from torchspill.memory.stateful.slicing import fused_slices, slices
+from torchspill.memory.paged.slicing import fused_slices, slices
 
 from support import assert_paged_within_budget, assert_same_bits, is_paged, paged
 

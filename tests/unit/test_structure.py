@@ -1,4 +1,4 @@
-"""Imports point one way, private torch APIs stay in one module, and so does what tests know of the inside."""
+"""Imports point one way. Private torch APIs and what tests know of the inside each stay in one place."""
 
 import ast
 import graphlib
@@ -45,7 +45,7 @@ def layer_of(module):
     """A package's ``__init__`` is at its top. What is in no package is below the table."""
     if module.startswith("torchspill.__"):
         return -1
-    if module.count(".") == 1:
+    if module.count(".") == 1 or module.startswith("torchspill._torch."):
         return len(LAYERS)
     module = module.replace("memory.__init__", "memory.manager")
     (layer,) = (index for index, names in enumerate(LAYERS) if f"{module}.".startswith(names))
@@ -60,16 +60,16 @@ def test_no_layer_imports_one_above_it_and_there_is_no_cycle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
-def test_only_one_module_names_a_private_part_of_torch():
+def test_only_one_package_names_a_private_part_of_torch():
     private = re.compile(r"\btorch(\.\w+)*(\.| import )_[A-Za-z]")
-    found = [path.name for path in ROOT.glob("torchspill/**/*.py") if private.search(path.read_text())]
-    assert found == ["_torch_private.py"]
+    found = {path.parent.name for path in ROOT.glob("torchspill/**/*.py") if private.search(path.read_text())}
+    assert found == {"_torch"}
 
 
 # What a file under tests/ may name beside the public API. All else goes through support/inside.py.
 PARTS_UNDER_TEST = {
-    "unit/test_planner.py": ["memory.planner", "memory.schedule", "memory.stateful.blocks.Mode"],
-    "unit/test_slicing.py": ["memory.stateful.slicing"],
+    "unit/test_planner.py": ["memory.schedule", "memory.stateful.blocks.Mode"],
+    "unit/test_slicing.py": ["memory.paged.slicing"],
     "unit/test_extents.py": ["memory.tiers.extents"],
     "unit/test_plan.py": ["_sizes", "hf.estimate"],
     "unit/test_budget.py": ["_sizes", "_host_memory", "memory.budget", "memory.policies"],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.memory.stateful.layout import Layout
 
 # For each dimension of a DTensor's mesh, the dimension that it shards, or None. None for any other tensor.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._progress import with_progress
 from torchspill._ranks import own_rank, rank_count
 from torchspill._sizes import KIB
@@ -23,8 +23,8 @@ from torchspill.checkpoint.optimizers import Optimizer, Optimizers, class_names,
 from torchspill.checkpoint.ranks import together
 from torchspill.checkpoint.reading import Reader
 from torchspill.errors import FormatError, OperandError
-from torchspill.memory import hooks
-from torchspill.memory.stateful.paged import PagedTensor
+from torchspill.memory.attach import hooks
+from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.nn import Module
 from torchspill.quant.files.parts import describe, dtype_name, put_together
 from torchspill.quant.packed import PackedTensor

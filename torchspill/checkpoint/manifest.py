@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._sizes import MIB, format_size
 from torchspill.checkpoint.boxes import Box, Placements
 from torchspill.errors import FormatError, MissingCheckpointError, SaveError

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._progress import with_progress
 from torchspill._ranks import own_rank
 from torchspill._sizes import MIB
@@ -21,7 +21,7 @@ from torchspill.checkpoint.manifest import Blob, Manifest, RankEntry, StoredTens
 from torchspill.checkpoint.optimizers import Optimizers, flatten, listed
 from torchspill.checkpoint.ranks import together
 from torchspill.errors import OperandError, OperandTypeError
-from torchspill.memory.stateful.paged import PagedTensor
+from torchspill.memory.paged.tensor import PagedTensor
 
 _CHUNK_BYTES = 16 * MIB
 

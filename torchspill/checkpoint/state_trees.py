@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.checkpoint import trees
 from torchspill.checkpoint.boxes import identity
 from torchspill.errors import OperandError, OperandTypeError

@@ -10,9 +10,9 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.errors import OperandError, OperandTypeError
-from torchspill.memory.stateful.paged import PagedTensor
+from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.quant.files.parts import describe, named_parts, put_together
 from torchspill.quant.packed import PackedTensor
 

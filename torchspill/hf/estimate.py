@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._libc import PAGE
 from torchspill._optional import require
 from torchspill._sizes import ceil_div, round_up
 from torchspill.errors import FormatError, OptionError
+from torchspill.memory.paged.op_facts import tensors_in
 from torchspill.memory.stateful.layout import Layout
-from torchspill.memory.stateful.op_facts import tensors_in
 
 _MOST_SECONDS_OF_A_TRACE = 60
 

@@ -12,7 +12,7 @@ from torchspill._progress import with_progress
 from torchspill.errors import FormatError
 from torchspill.hf.gguf_settings import ROTARY_TENSORS, Settings
 from torchspill.hf.weights import blank_tensor
-from torchspill.memory.pager import Pager
+from torchspill.memory.pager.pager import Pager
 from torchspill.quant import QTensor, load_gguf
 from torchspill.quant.blocks import are_finite
 from torchspill.quant.files.gguf_load import drop_pages

@@ -17,7 +17,7 @@ from torchspill.hf.gguf import GGUFModel
 from torchspill.hf.quantizer import Quantizer
 from torchspill.hf.streaming import streaming
 from torchspill.memory import Manager
-from torchspill.memory.pager import Pager
+from torchspill.memory.pager.pager import Pager
 from torchspill.nn.quantization import Skip, canonical_format
 
 _HUB_OPTIONS = (

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchspill.errors import FormatError, TorchspillError
 from torchspill.hf.quantizer import Quantizer
 from torchspill.hf.weights import check_readable, read_weights, shard_names
-from torchspill.memory.pager import Pager
+from torchspill.memory.pager.pager import Pager
 from torchspill.quant import load_safetensors
 
 _one_at_a_time = threading.RLock()

@@ -12,11 +12,11 @@ from torch import Tensor
 from torchspill._progress import with_progress
 from torchspill._sizes import MIB
 from torchspill.errors import FormatError
-from torchspill.memory.pager import Pager
+from torchspill.memory.paged.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
+from torchspill.memory.paged.tensor import wrap
+from torchspill.memory.pager.pager import Pager
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
-from torchspill.memory.stateful.paged import wrap
-from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
 from torchspill.quant.files.safetensors import METADATA_KEY, assemble, check_header
 from torchspill.quant.packed import PackedTensor
 

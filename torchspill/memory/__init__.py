@@ -2,8 +2,8 @@
 
 from torchspill.memory.containers import BaseSTContainer, HeapSTContainer, QueueSTContainer
 from torchspill.memory.manager import Manager, manage
+from torchspill.memory.report.stats import Stats
 from torchspill.memory.stateful import Ledger, StatefulTensor, TensorState
-from torchspill.memory.stats import Stats
 
 __all__ = [
     "BaseSTContainer",

@@ -10,25 +10,25 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._atomic import replacing
 from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError, OptionError, TorchspillError
-from torchspill.memory import hooks
-from torchspill.memory.allocator import Allocator
+from torchspill.memory.attach import hooks
+from torchspill.memory.attach.swapping import give_back
+from torchspill.memory.attach.tracker import Tracker
 from torchspill.memory.budget import Budget
 from torchspill.memory.options import Options
-from torchspill.memory.pager import Pager
-from torchspill.memory.report import format_report
-from torchspill.memory.residence import Residence
+from torchspill.memory.paged.tensor import PagedTensor
+from torchspill.memory.pager.allocator import Allocator
+from torchspill.memory.pager.pager import Pager
+from torchspill.memory.pager.residence import Residence
+from torchspill.memory.report.page import timeline_page
+from torchspill.memory.report.stats import Stats, collect_stats
+from torchspill.memory.report.text import format_report
 from torchspill.memory.stateful import Ledger
-from torchspill.memory.stateful.paged import PagedTensor
-from torchspill.memory.stats import Stats, collect_stats
-from torchspill.memory.swapping import give_back
 from torchspill.memory.tiers.disk import DiskTier
-from torchspill.memory.timeline_page import timeline_page
-from torchspill.memory.tracker import Tracker
 from torchspill.quant.packed import PackedTensor
 
 

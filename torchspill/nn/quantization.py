@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._progress import with_progress
 from torchspill._sizes import format_size
 from torchspill.errors import OperandTypeError, OptionError

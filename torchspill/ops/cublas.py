@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._sizes import round_up
 from torchspill.ops import native
 from torchspill.ops.operands import as_rows

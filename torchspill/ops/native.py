@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchspill import _gpu
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.errors import BuildError
 from torchspill.ops.builder import OpBuilder
 from torchspill.ops.cuda_builder import CudaBuilder

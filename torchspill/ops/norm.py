@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._sizes import ceil_div
 from torchspill.errors import OperandError
 from torchspill.ops import native

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.errors import TorchspillError
 
 _library = torch.library.Library("torchspill", "FRAGMENT")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.errors import BuildError, OptionError
 
 INSTALL_A_COMPILER = (

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill import _torchscript
 from torchspill.errors import OperandError, TorchspillError
 from torchspill.quant.origin import Origin, called_by

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill.quant.origin import Origin
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._gpu import Event, Stream
 from torchspill._libc import PAGE
 from torchspill._sizes import round_up

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 
 
 class Layout(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchspill import _libc
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._sizes import round_up
 from torchspill.errors import StateError
 from torchspill.memory.stateful.layout import Layout

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 
 _MOST_KEPT = 20_000
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchspill import _libc
-from torchspill import _torch_private as private
+from torchspill import _torch as private
 from torchspill._optional import require
 from torchspill.errors import FormatError
 from torchspill.quant.files.gguf_limits import OverLimitError, check_header

@@ -1,0 +1,1 @@
+"""The paged tensor, and how each op on it is run."""

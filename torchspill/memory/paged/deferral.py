@@ -1,0 +1,236 @@
+"""Puts off elementwise ops until their operands are next wanted, so that an update needs no pass of its own.
+
+Note [Deferred ops]
+The deferred ops on a storage run in the order of their calls, and all of them run before anything else reads
+or writes its bytes, or is given their address. So nothing can tell that they were late.
+
+An op is held by the anchors of its operands, and so by their wrappers, and by later ops. It holds storages,
+never wrappers. So there is no cycle, and an op that nobody could observe goes without running.
+"""
+
+import itertools
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchspill import _torch as private
+from torchspill.memory.paged import elementwise
+from torchspill.memory.paged.circumstances import Circumstances
+from torchspill.memory.paged.kernels import Operand, Paged
+from torchspill.memory.paged.op_facts import Call, facts_of
+from torchspill.memory.paged.storage import SMALLEST_PAGED_BYTES, PagedStorage
+from torchspill.memory.stateful.blocks import Kind, Label, Mode
+
+# An optimizer takes about a dozen ops to update a tensor. A longer chain keeps too much alive.
+_LONGEST_CHAIN = 32
+_TRAINING_STATE = (Kind.GRADIENT, Kind.OPTIMIZER_STATE)
+
+
+class DeferredOp:
+    """``call`` has small stand-ins for its paged operands, and copies of its scalar ones."""
+
+    def __init__(self, call: Call, operands: list[Operand], round: int, serial: int) -> None:
+        self.call = call
+        self.operands = operands
+        self.round = round
+        self.serial = serial
+        self.earlier = list(dict.fromkeys(_last_ops(operand.storage for operand in operands)))
+        self.depth: int = 1 + max((op.depth for op in self.earlier), default=0)
+        self.done = False
+        # Where the result goes, if the op cannot compute straight into it.
+        self.result: Operand | None = None
+        self._circumstances = Circumstances.now(operands[0].storage.device)
+        self._ranges = deque(elementwise.slice_ranges(call, operands, math.prod(operands[0].layout.shape)))
+
+    def storages(self) -> list[PagedStorage]:
+        return [operand.storage for operand in (*self.operands, *([self.result] if self.result else []))]
+
+    def run(self) -> None:
+        """After an error, it goes on from the slice that failed."""
+        if self._zeroes_a_whole_storage():
+            self.operands[0].storage.pager.clear(self.operands[0].storage)
+            self._ranges.clear()
+        with self._circumstances.restored():
+            while self._ranges:
+                self.operands[0].storage.pager.note_progress()
+                values = elementwise.run_slice(self.call, self.operands, *self._ranges[0])
+                if self.result is not None:
+                    target = Paged(self.result.storage, self.result.layout)
+                    elementwise.fill(target, *self._ranges[0], _only_tensor(values))
+                self._ranges.popleft()
+        self.done = True
+        self.operands, self.earlier, self.result = [], [], None
+
+    def _zeroes_a_whole_storage(self) -> bool:
+        _, storage, layout, _ = self.operands[0]
+        whole = layout.byte_range() == (0, storage.nbytes) and storage.ordinary is None
+        return whole and self.call.facts.name in ("zero_", "_foreach_zero_")
+
+
+class Deferrals:
+    """One pager's. Callers hold its lock."""
+
+    def __init__(self) -> None:
+        self._waiting: weakref.WeakValueDictionary[int, DeferredOp] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        self._round = 0
+        self._stepped: set[int] = set()
+        self._results = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def begin_round(self) -> None:
+        """Ops are not piled on those of an earlier round, which would keep its gradients alive."""
+        self._round += 1
+        self._results = itertools.count()
+        self._stepped.clear()
+
+    def note_step(self, optimizer_id: int) -> None:
+        """A loop that steps without calling the model has no passes to end its rounds."""
+        if optimizer_id in self._stepped:
+            self.begin_round()
+        self._stepped.add(optimizer_id)
+
+    # --- Putting off ---
+
+    def defer(self, call: Call, operands: Sequence[Operand], wrap: Callable[..., Tensor]) -> tuple[bool, Any]:
+        """Whether the op was deferred, and if so what it returns. All operands are paged or scalars."""
+        if not (_is_worth_deferring(call, operands) and _can_be_deferred(call, operands)):
+            return False, None
+        try:
+            stand_ins = {
+                id(o.wrapper): torch.ones(2, dtype=o.layout.dtype, device=o.storage.device) for o in operands
+            }
+            later = call.with_tensors(lambda t: stand_ins[id(t)] if id(t) in stand_ins else t.clone())
+            sample = later.run()
+        except Exception:
+            return False, None  # So that bad arguments raise at the call, in the kernel's own words.
+        held = [Operand(stand_ins[id(wrapper)], *rest) for wrapper, *rest in operands]  # type: ignore[arg-type]
+        if call.facts.written:
+            self._add(later, held)
+            return True, elementwise.written_result(call)
+
+        layout = operands[0].layout._replace(dtype=_only_tensor(sample).dtype, offset=0)
+        _, nbytes = layout.byte_range()
+        # A small result would keep its larger sources alive.
+        if nbytes < max(SMALLEST_PAGED_BYTES, *(operand.storage.nbytes // 2 for operand in operands)):
+            return False, None
+        source = operands[0].storage
+        if _only_tensor(sample).device != source.device:
+            return False, None
+        # It outlives its pass, so its order of birth there would not name it.
+        label = Label(Kind.TEMPORARY, source.label.name, ("deferred", next(self._results)))
+        created = source.pager.create(nbytes, label, 0, source.device)
+        result = Operand(_only_tensor(sample), created, layout, Mode.OVERWRITE)
+        wrapper = wrap(result.storage, layout)
+        if call.facts.into is not None:
+            into = Call(facts_of(call.facts.into), later.args, {**later.kwargs, "out": result.wrapper})
+            self._add(into, [*held, result])
+        else:
+            self._add(later, held, result)
+        return True, [wrapper] if isinstance(sample, list) else wrapper
+
+    def _add(self, call: Call, operands: list[Operand], result: Operand | None = None) -> None:
+        last_ops = _last_ops(operand.storage for operand in operands)
+        self._run([op for op in last_ops if op.round != self._round or op.depth >= _LONGEST_CHAIN])
+        op = DeferredOp(call, operands, self._round, next(self._serials))
+        op.result = result
+        self._waiting[op.serial] = op
+        for storage in op.storages():
+            anchor = storage.anchor()
+            assert anchor is not None  # The caller has a wrapper.
+            anchor.last = op
+        for operand in operands:
+            if operand.mode is not Mode.READ:
+                operand.storage.backing.norms = None
+
+    # --- Catching up ---
+
+    def catch_up(
+        self, storages: Iterable[PagedStorage], before_each: Callable[[DeferredOp], None] | None = None
+    ) -> None:
+        """Runs every op that is waiting on these storages."""
+        if self._waiting:
+            self._run(_last_ops(storages), before_each)
+
+    def run_overdue(self) -> None:
+        """Runs what a forward pass had no use for, so that the old gradients go before the new ones come."""
+        oldest = next(iter(self._waiting.values()), None) if self._waiting else None
+        if oldest is not None and oldest.round != self._round:
+            del oldest
+            self._run([op for op in self._waiting.values() if op.round != self._round])
+
+    def _run(self, ops: list[DeferredOp], before_each: Callable[[DeferredOp], None] | None = None) -> None:
+        due: dict[int, DeferredOp] = {}
+        while ops:
+            op = ops.pop()
+            if not op.done and op.serial not in due:
+                due[op.serial] = op
+                ops += op.earlier
+        queue = deque(due[serial] for serial in sorted(due))
+        while queue:
+            op = queue.popleft()
+            if op.done:
+                continue
+            if before_each is not None:
+                before_each(op)
+            pager, storages = op.operands[0].storage.pager, op.storages()
+            op.run()
+            del self._waiting[op.serial]
+            # What needs nothing more, such as zeroing a gradient, is cheapest now.
+            queue.extendleft(
+                following
+                for following in _last_ops(storages)
+                if len(following.storages()) == 1 and all(other.done for other in following.earlier)
+            )
+            del storages
+            pager.tidy()
+
+
+def _last_ops(storages: Iterable[PagedStorage]) -> list[DeferredOp]:
+    return [op for storage in storages if (op := storage.last_deferred()) is not None]
+
+
+def _only_tensor(result: Any) -> Tensor:
+    return result[0] if isinstance(result, list) else result  # type: ignore[no-any-return]
+
+
+def _is_worth_deferring(call: Call, operands: Sequence[Operand]) -> bool:
+    """Forward and backward passes need their results at once. So this is for what comes between them."""
+    if not call.facts.elementwise or call.facts.name == "equal":
+        return False
+    pager = operands[0].storage.pager
+    if pager.in_forward or private.in_backward() or not pager.is_spilling():
+        return False
+    waiting = False
+    for _, storage, _, _ in operands:
+        if storage.last_deferred() is not None:
+            waiting = True
+        elif storage.label.kind is Kind.TEMPORARY and storage.is_at_hand():
+            return False  # It would have to go to the disk and come back.
+    return (
+        waiting or bool(call.facts.written) or any(o.storage.label.kind in _TRAINING_STATE for o in operands)
+    )
+
+
+def _can_be_deferred(call: Call, operands: Sequence[Operand]) -> bool:
+    pager = operands[0].storage.pager
+    for _, storage, layout, _ in operands:
+        # Only integer kernels have errors that depend on the values.
+        if not (layout.dtype.is_floating_point and math.prod(layout.shape) > 1):
+            return False
+        if storage.pager is not pager or storage.device != operands[0].storage.device:
+            return False
+        if not storage.is_out_of_reach():
+            return False
+    paged = {id(operand.wrapper) for operand in operands}
+    # Fused Adagrad declares its step counts written, and only reads them.
+    if any(id(t) not in paged and name in call.facts.written - {"state_steps"} for name, t in call.tensors()):
+        return False
+    return elementwise.lines_up(call, operands)

@@ -1,0 +1,83 @@
+"""Runs an op whose paged operands are all in place. See Note [In place]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchspill import _torch as private
+from torchspill.memory.paged.op_facts import OpFacts
+from torchspill.memory.paged.storage import PagedStorage, storage_of
+from torchspill.memory.stateful.blocks import Kind
+
+MISS: Any = object()
+_linear, _alias = (private.kernel_of(op.default) for op in (torch.ops.aten.linear, torch.ops.aten.alias))
+
+
+def run(facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any], cls: type[Tensor]) -> Any:
+    """The result, and the storage that it is to be paged beside, if any. Or MISS, with nothing done."""
+    storages: list[PagedStorage] = []
+    others: list[Tensor] = []
+    reals = _reals(args, cls, storages, others)
+    if reals is MISS or not storages:
+        return MISS
+    source = storages[0]
+    pages_results = facts.makes_results and not any(map(Tensor.dim, others))
+    # A result may be twice as wide as its operands.
+    if not source.pager.note_hit(2 * sum(s.backing.nbytes for s in storages) if pages_results else 0):
+        return MISS
+    result = facts.kernel(*reals, **kwargs)
+    if facts.written:
+        _note_writes(facts, args, cls)
+        result = None if result is None else args[0]
+    return result, storages if pages_results else None
+
+
+def linear(args: tuple[Any, ...], cls: type[Tensor]) -> Any:
+    """The commonest op, taken above autograd, so that its parts and their derivatives need no dispatch."""
+    if isinstance(args[0], cls):
+        return NotImplemented
+    reals, storage = [args[0]], None
+    for value in args[1:]:
+        if isinstance(value, cls):
+            storage = private.own_storage(value).paged  # type: ignore[attr-defined]
+            if (real := storage.real_for(value)) is None:
+                return NotImplemented
+            value = _in_the_graph(real, value) if torch.is_grad_enabled() else real
+        reals.append(value)
+    if storage is None or not storage.pager.note_hit(0):
+        return NotImplemented
+    return _linear(*reals)
+
+
+def _in_the_graph(real: Tensor, wrapper: Tensor) -> Tensor:
+    """To autograd it is a view of the wrapper, with the same version."""
+    with private.without_dispatch():
+        view = _alias(wrapper)
+    private.set_data(view, real)
+    return view  # type: ignore[no-any-return]
+
+
+def _reals(values: Any, cls: type[Tensor], storages: list[PagedStorage], others: list[Tensor]) -> Any:
+    reals = []
+    for value in values:
+        if isinstance(value, cls):
+            storages.append(storage := private.own_storage(value).paged)  # type: ignore[attr-defined]
+            if (value := storage.real_for(value)) is None:
+                return MISS
+        elif type(value) is list:
+            if (value := _reals(value, cls, storages, others)) is MISS:
+                return MISS
+        elif isinstance(value, Tensor):
+            others.append(value)
+        reals.append(value)
+    return reals
+
+
+def _note_writes(facts: OpFacts, args: tuple[Any, ...], cls: type[Tensor]) -> None:
+    """Every op that can hit and writes, writes to its first argument."""
+    targets = args[0] if type(args[0]) is list else args[:1]
+    if isinstance(targets[-1], cls) and (last := storage_of(targets[-1])).label.kind is Kind.PARAMETER:
+        last.pager.note_write(last)
+    if facts.needs_version_bump:
+        torch.autograd.graph.increment_version([tensor for tensor in targets if not tensor.is_inference()])

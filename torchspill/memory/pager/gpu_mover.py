@@ -1,0 +1,379 @@
+"""Keeps blocks on the GPU, as a write-back cache over host memory and disk.
+
+Note [Ordering on the GPU]
+The host only queues work, so each hazard has a wait, and nearly all of those are on a stream:
+
+- An upload waits for earlier kernels, which may be using the memory that its frame was given, and for the
+  download that is still filling its source.
+- A kernel waits for the uploads of its blocks, the downloads of those that it writes, and the stream that
+  used its frame last.
+- A download waits for the kernels that wrote its blocks.
+- Before a frame's memory goes back to torch, the stream that it was allocated on waits for all of the above.
+  So torch may reuse it at once, with no ``record_stream``, whose delays would make the peak vary.
+- On the host, the disk and ``copy_out`` wait for a block's download, and the pool for a piece's last copy.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import UntypedStorage
+
+from torchspill import _torch as private
+from torchspill._gpu import Copy, Gpu, Stream, retry_out_of_memory
+from torchspill.errors import TorchspillError
+from torchspill.memory.pager.gpu_room import GpuRoom
+from torchspill.memory.pager.mover import Mover
+from torchspill.memory.pager.residents import Residents
+from torchspill.memory.schedule.forecast import Forecast
+from torchspill.memory.schedule.planner import slack_bytes
+from torchspill.memory.stateful import Ledger, TensorState
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode
+from torchspill.memory.tiers.history import in_the_profiler
+from torchspill.memory.tiers.pinned import PinnedPool
+
+_WHOLE_STORAGES_IN_A_BUDGET = 8
+
+
+class GpuMover:
+    """Callers hold the pager's lock."""
+
+    def __init__(
+        self, gpu: Gpu, room: GpuRoom, mover: Mover, forecast: Forecast, ledger: Ledger, eviction: str
+    ) -> None:
+        self.gpu = gpu
+        self.room = room
+        self.outlook = forecast.new_outlook()
+        self.residents: Residents[Frame] = Residents(Frame.TIER, forecast, eviction)
+        self.pinned_bytes = self.bytes_uploaded = self.bytes_downloaded = 0
+        # Managed bytes in ordinary memory, which cannot be evicted. Frames give way to them.
+        self.held_elsewhere = 0
+        self._mover = mover
+        self._forecast = forecast
+        self._ledger = ledger
+        self._last_evicting_pass: int | None = None
+        # If the manager is dropped, the frames' memory must outlive the copies that are still running.
+        self._memories: dict[int, UntypedStorage] = {}
+        assert mover.pinned is not None
+        self._finish = weakref.finalize(self, _finish, os.getpid(), mover.pinned, self._memories)
+        self._finish.atexit = False
+
+    @property
+    def is_spilling(self) -> bool:
+        return self._last_evicting_pass is not None and self._forecast.passes - self._last_evicting_pass < 2
+
+    @property
+    def _target(self) -> int:
+        return self.room.kept - min(self.held_elsewhere, self.room.kept // 2)
+
+    # --- Pinning ---
+
+    def run_for(self, whole: list[Block], wanted: Iterable[Block]) -> list[Block]:
+        """The blocks of a frame for ``wanted``. Only a large storage is split, as joining costs a copy."""
+        if whole[0].backing.padded_bytes <= self.room.kept // _WHOLE_STORAGES_IN_A_BUDGET:
+            return whole
+        return run_of(whole, wanted)
+
+    def pin(self, run: list[Block], wanted: dict[Block, Mode], *, tightly: bool = False) -> Frame:
+        """A frame with the values of ``wanted``, for the current stream. It is ``run`` if ``tightly``."""
+        frame, stream = frame_around(wanted), self.gpu.current_stream()
+        if frame is not None and tightly and not frame.pins and len(frame.blocks) > len(run):
+            self.evict(frame)
+            frame = None
+        if frame is None:
+            nbytes = sum(block.size for block in run)
+            self._make_room(nbytes, wait=True)
+            memory = retry_out_of_memory(lambda: self.gpu.allocate(nbytes), self.relieve)
+            frame = self._new_frame(run, memory, stream)
+        self.hold(frame)
+        try:
+            take_over(frame, stream)
+            for block, mode in wanted.items():
+                if block not in frame.filled and mode is not Mode.OVERWRITE:
+                    self._fill(frame, block)
+                self._await_upload(frame, block)
+                if mode is not Mode.READ and block in frame.downloads:
+                    stream.wait_event(frame.downloads.pop(block))
+        except BaseException:
+            self.unpin(frame, {}, succeeded=False)
+            raise
+        return frame
+
+    def hold(self, frame: Frame) -> None:
+        self.pinned_bytes += 0 if frame.pins else frame.size
+        frame.pins += 1
+        frame.trans_state(TensorState.COMPUTE)
+        self.residents.keep(frame)
+
+    def unpin(self, frame: Frame, used: dict[Block, Mode], succeeded: bool) -> None:
+        """It cannot fail."""
+        take_over(frame, self.gpu.current_stream())
+        for block, mode in used.items():
+            if mode is not Mode.READ and (succeeded or block in frame.filled):
+                block.backing.norms = None
+                frame.filled.add(block)
+                frame.dirty.add(block)
+                self._mover.drop(block)
+            elif block in self._mover.residents:
+                self._mover.residents.mark_used(block)
+        frame.pins -= 1
+        if frame.pins:
+            return
+        self.pinned_bytes -= frame.size
+        frame.trans_state(TensorState.HOLD)
+        self.residents.mark_used(frame)
+        with contextlib.suppress(TorchspillError):  # Nothing depends on these yet.
+            for block in used:
+                if block in frame.dirty and self.outlook.should_write_back(block):
+                    self._download(frame, block)
+            if not self.room.kept:
+                self.evict(frame)
+
+    # --- In ---
+
+    def prefetch(self) -> None:
+        """Starts the uploads that the plan wants by now, as far as there is room and the disk has got."""
+        for position in self.outlook.upcoming() if self.room.kept else ():
+            for storage, blocks in self._forecast.storages_at(position, needing_values=True).items():
+                if (
+                    storage.on_gpu
+                    and not storage.backing.exposed
+                    and not self._prefetch(storage.blocks, blocks)
+                ):
+                    return
+
+    def _prefetch(self, whole: list[Block], blocks: list[Block]) -> bool:
+        for block in blocks:
+            if block.frame is not None and block.frame in self.residents.leaving:
+                self.residents.keep(block.frame)
+                self.residents.offer(block.frame)
+            if block.is_null() or (block.frame is not None and block in block.frame.filled):
+                continue
+            if block.frame is None:
+                run = self.run_for(whole, blocks)
+                # Frames are joined only when they are wanted, as that holds up the kernels.
+                run = [block] if any(other.frame is not None for other in run) else run
+                if not self._make_room(sum(other.size for other in run), wait=False):
+                    return False
+                try:
+                    memory = self.gpu.allocate(sum(other.size for other in run))
+                except torch.OutOfMemoryError:
+                    self.room.measure_capacity()
+                    return False
+                self.residents.offer(self._new_frame(run, memory, self.gpu.current_stream()))
+            if not self._mover.stage_if_ready(block):
+                return False
+            assert block.frame is not None
+            self._upload(block.frame, block)
+        return True
+
+    def adopt(self, blocks: list[Block], ordinary: UntypedStorage) -> None:
+        """Makes the memory of an ordinary storage a frame, with no copy."""
+        backing, nbytes = blocks[0].backing, sum(block.size for block in blocks)
+        fits = nbytes <= self._target - self.pinned_bytes and self._make_room(nbytes, wait=True)
+        frame = Frame(blocks, ordinary, ordinary.data_ptr(), backing.home, self._ledger)
+        frame.stream = backing.stream
+        take_over(frame, self.gpu.current_stream())  # An alias may have written to it there.
+        frame.filled.update(blocks)
+        frame.dirty.update(blocks)
+        if fits:
+            self._admit(frame)
+            self.residents.offer(frame)
+            return
+        self._last_evicting_pass = self._forecast.passes
+        try:
+            for block in blocks:
+                self._download(frame, block)
+        finally:
+            self._retire(frame)
+
+    def _new_frame(self, run: list[Block], memory: UntypedStorage, stream: Stream) -> Frame:
+        """Takes over the blocks that other frames have, and evicts the rest of those."""
+        backing = run[0].backing
+        frame = Frame(run, memory, memory.data_ptr() + backing.lead - run[0].start, stream, self._ledger)
+        for old in dict.fromkeys(block.frame for block in run if block.frame is not None):
+            if old.pins:
+                raise TorchspillError(
+                    f"Part of the {backing.label} is held on the GPU by an alias, so the whole of it cannot "
+                    "be used. Delete the alias, or make it inside manager.resident()."
+                )
+            for block in old.blocks:
+                if block in old.dirty and block not in run:
+                    self._download(old, block)
+        for old in dict.fromkeys(block.frame for block in run if block.frame is not None):
+            take_over(old, stream)
+            for block in old.filled.intersection(run):
+                self._await_upload(old, block)
+                first, last = block.byte_range
+                self.gpu.copy(Copy(frame.address + first, old.address + first, last - first), self.gpu.device)
+                frame.filled.add(block)
+            frame.dirty |= old.dirty
+            self._free(old)
+        self._admit(frame)
+        return frame
+
+    def _admit(self, frame: Frame) -> None:
+        for block in frame.blocks:
+            block.frame = frame
+        self.residents.add(frame)
+        self._memories[id(frame)] = frame.memory
+        self.room.charge(frame.size)
+
+    def _fill(self, frame: Frame, block: Block) -> None:
+        if block.is_null():
+            first, last = block.byte_range
+            self.gpu.zero(frame.address + first, last - first)
+            frame.filled.add(block)
+        else:
+            self._mover.stage(block)
+            self._upload(frame, block)
+
+    def _upload(self, frame: Frame, block: Block) -> None:
+        self.gpu.uploads.wait_stream(frame.stream)
+        if block.last_copy is not None:
+            self.gpu.uploads.wait_event(block.last_copy)
+        copies = [Copy(frame.address + at, host, nbytes) for at, host, nbytes in block.host_ranges()]
+        with in_the_profiler("start upload", block.backing.label.kind.value, block.backing.label.name):
+            frame.uploads[block] = block.last_copy = self.gpu.upload(copies)
+        frame.filled.add(block)
+        self.bytes_uploaded += block.size
+        self._mover.residents.mark_used(block)
+
+    def _await_upload(self, frame: Frame, block: Block) -> None:
+        if (upload := frame.uploads.pop(block, None)) is not None:
+            frame.stream.wait_event(upload)
+
+    # --- Out ---
+
+    def shrink_to_fit(self) -> None:
+        """For when unmanaged memory has grown."""
+        if self.room.used_bytes > self._target:
+            with contextlib.suppress(TorchspillError):
+                self._make_room(0, wait=True)
+
+    def relieve(self) -> bool:
+        """After an out-of-memory error, evicts half of what can go. False if nothing could."""
+        self.room.measure_capacity()
+        before = self.room.used_bytes
+        self._make_room(0, wait=True, target=(before + self.pinned_bytes) // 2)
+        return self.room.used_bytes < before
+
+    def _make_room(self, nbytes: int, *, wait: bool, target: int | None = None) -> bool:
+        """With ``wait``, False means that only pinned frames are left."""
+        residents, target = self.residents, self._target if target is None else target
+        while (short := self.room.used_bytes + nbytes - target) > 0:
+            enough = residents.leaving_bytes >= short
+            # Kernels wait for a frame that is freed, so its download should have started well before.
+            if residents.leaving_bytes < short + slack_bytes(target) and self._send_off(enough or not wait):
+                continue
+            if not residents.leaving or not (wait or enough):
+                return False
+            self._free(next(iter(residents.leaving)))
+        return True
+
+    def _send_off(self, optional: bool) -> bool:
+        frame = self.residents.next_victim()
+        if frame is None:
+            return False
+        try:
+            if optional and any(map(self.outlook.is_needed_soon, frame.blocks)):
+                return False
+            self._write_back(frame)
+            self.residents.mark_leaving(frame)
+        except TorchspillError:
+            if optional:
+                return False
+            if (clean := self._clean_frame()) is None:  # With a full disk, what is clean can still go.
+                raise
+            self.residents.victims.discard(clean)
+            self.residents.mark_leaving(clean)
+        finally:
+            self.residents.offer(frame)
+        return True
+
+    def _clean_frame(self) -> Frame | None:
+        residents = self.residents
+        return next((f for f in residents if not (f.pins or f.dirty or f in residents.leaving)), None)
+
+    def evict(self, frame: Frame) -> None:
+        self._write_back(frame)
+        self._free(frame)
+
+    def _write_back(self, frame: Frame) -> None:
+        self._last_evicting_pass = self._forecast.passes
+        for block in frame.blocks:
+            if block in frame.dirty:
+                self._download(frame, block)
+
+    def _download(self, frame: Frame, block: Block) -> None:
+        self._mover.fetch(block, read=False)
+        self.gpu.downloads.wait_stream(frame.stream)
+        copies = [Copy(host, frame.address + at, nbytes) for at, host, nbytes in block.host_ranges()]
+        with in_the_profiler("start download", block.backing.label.kind.value, block.backing.label.name):
+            frame.downloads[block] = block.last_copy = self.gpu.download(copies)
+        block.dirty = True
+        frame.dirty.remove(block)
+        self.bytes_downloaded += block.size
+        self._mover.residents.mark_used(block)
+
+    def free(self, blocks: list[Block]) -> None:
+        """Drops what the GPU has of a storage."""
+        for frame in frames_of(blocks):
+            self._free(frame)
+
+    def _free(self, frame: Frame) -> None:
+        self._retire(frame)
+        for block in frame.blocks:
+            block.frame = None
+        self.residents.remove(frame)
+        del self._memories[id(frame)]
+        self.room.charge(-frame.size)
+
+    def _retire(self, frame: Frame) -> None:
+        take_over(frame, frame.home)
+        for event in (*frame.uploads.values(), *frame.downloads.values()):
+            frame.home.wait_event(event)
+        frame.vacate()
+
+    def copy_out(self, block: Block, start: int, stop: int, address: int) -> None:
+        """Copies bytes ``start`` to ``stop`` of the storage to the GPU, without moving the block."""
+        frame = block.frame
+        if frame is not None and block in frame.filled:
+            take_over(frame, self.gpu.current_stream())
+            self._await_upload(frame, block)
+            self.gpu.copy(Copy(address, frame.address + start, stop - start), self.gpu.device)
+        else:
+            on_host = UntypedStorage(stop - start, device=private.CPU)
+            self._mover.copy_out(block, start, stop, on_host.data_ptr())
+            self.gpu.copy(Copy(address, on_host.data_ptr(), stop - start), private.CPU)
+
+    def close(self) -> None:
+        self._finish()
+
+
+def take_over(memory: Frame | Backing, stream: Stream) -> None:
+    if memory.stream != stream:
+        stream.wait_stream(memory.stream)
+        memory.stream = stream
+
+
+def frames_of(blocks: Iterable[Block]) -> Iterator[Frame]:
+    return iter(dict.fromkeys(block.frame for block in blocks if block.frame is not None))
+
+
+def run_of(whole: list[Block], wanted: Iterable[Block]) -> list[Block]:
+    indices = [block.index for block in wanted]
+    return whole[min(indices) : max(indices) + 1]
+
+
+def frame_around(blocks: Iterable[Block]) -> Frame | None:
+    frames = {block.frame for block in blocks}
+    return frames.pop() if len(frames) == 1 else None
+
+
+def _finish(pid: int, pinned: PinnedPool, memories: dict[int, UntypedStorage]) -> None:
+    if os.getpid() == pid:  # CUDA does not work in a forked child.
+        pinned.close()
+        memories.clear()

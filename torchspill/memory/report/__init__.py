@@ -1,0 +1,1 @@
+"""What a manager has done, as numbers, as text and as a page."""

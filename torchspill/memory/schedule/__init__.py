@@ -1,0 +1,1 @@
+"""Records each pass, and plans the transfers of the next."""

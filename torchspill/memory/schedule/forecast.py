@@ -1,0 +1,202 @@
+"""Records each pass over the model, and follows the last one like it.
+
+A *pass* runs from one call of the model to the next, so it holds the backward and the optimizer step.
+What that step defers runs in the next pass.
+The forecast is only a hint: a pass that departs from it is slower, never wrong.
+"""
+
+import operator
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torchspill.memory.paged.storage import PagedStorage
+from torchspill.memory.schedule.planner import Plan, make_plan
+from torchspill.memory.schedule.roles import Roles
+from torchspill.memory.schedule.schedule import Access, Schedule, Step
+from torchspill.memory.stateful.blocks import Block, Frame, Kind, Label, Mode
+
+_LONGEST_RECORDING = 300_000
+_KEYS_KEPT = 256
+_SCHEDULES_KEPT = 8
+_MISSES_UNTIL_LOST = 4
+
+
+class Forecast:
+    """``position`` is the compute step that is running, in ``schedule``."""
+
+    def __init__(self) -> None:
+        self.roles = Roles(_LONGEST_RECORDING)
+        self.schedule: Schedule | None = None
+        self.position = -1
+        self.passes = 0
+        self.updated = False
+        self.steps_seen = 0
+        self.steps_foreseen = 0
+        self._misses = 0
+        self._outlooks: list[Outlook] = []
+        self._recording: list[tuple[str, tuple[Block, ...], tuple[Mode, ...]]] = []
+        self._keys: tuple[Hashable, ...] = ()
+        self._known: OrderedDict[Hashable, Schedule] = OrderedDict()
+        self._last_update: Hashable = None
+        self._passes_since_update = 0
+
+    @property
+    def following(self) -> bool:
+        return self.schedule is not None and self._misses < _MISSES_UNTIL_LOST
+
+    @property
+    def is_in_step(self) -> bool:
+        return not self._misses
+
+    # --- Passes ---
+
+    def begin_pass(self, kind: Hashable, trains: bool, behind: bool) -> None:
+        """``kind`` tells apart passes that start differently. One that is ``behind`` has updates to run."""
+        self.roles.begin_pass(after_an_update=self.updated, after_an_unscheduled_pass=self.schedule is None)
+        self._learn()
+        if self.updated:
+            self._passes_since_update = 0
+        # The second key tells the last of several accumulating passes from the others.
+        exact = (kind, trains, behind, self._last_update, self._passes_since_update if trains else 0)
+        self._keys = (exact, (kind, trains))
+        self._passes_since_update += trains
+        self.passes += 1
+        self.updated = False
+        self.position = -1
+        self._misses = 0
+        self.schedule = next((self._known[key] for key in self._keys if key in self._known), None)
+
+    def _learn(self) -> None:
+        recording, self._recording = self._recording, []
+        if not recording:
+            return
+
+        def steps() -> Iterator[Step]:
+            for op, blocks, modes in recording:
+                pairs = zip(blocks, modes, strict=True)
+                yield Step(op, tuple([Access(block.role, block.size, mode) for block, mode in pairs]))
+
+        # Step by step: building them all at once would set off full collections.
+        alike = (known for known in set(self._known.values()) if len(known) == len(recording))
+        repeated = next((known for known in alike if all(map(operator.eq, known.steps, steps()))), None)
+        schedule = repeated or Schedule(list(steps()))
+        for key in self._keys:
+            self._known[key] = schedule
+            self._known.move_to_end(key)
+        while len(self._known) > _KEYS_KEPT or len(set(self._known.values())) > _SCHEDULES_KEPT:
+            self._known.popitem(last=False)
+
+    def clear(self) -> None:
+        self.schedule = None
+        for outlook in self._outlooks:
+            outlook.plan = None
+        for kept in (self._known, self._recording, self.roles):
+            kept.clear()
+
+    def note_write(self, label: Label) -> None:
+        if label.kind is Kind.PARAMETER:
+            self.updated, self._last_update = True, label.role
+
+    def observe(self, op: str, blocks: Mapping[Block, Mode]) -> range:
+        """Takes one compute step. Returns the positions that were jumped over, forwards or back."""
+        if self.passes and len(self._recording) < _LONGEST_RECORDING:
+            self._recording.append((op, tuple(blocks), tuple(blocks.values())))
+        self.steps_seen += 1
+        if self.schedule is None:
+            return range(0)
+        expected = self.position + 1
+        found = self.schedule.locate(op, next(iter(blocks)).role, expected)
+        if found is None:
+            self._misses += 1
+            return range(0)
+        self._misses = 0
+        self.steps_foreseen += 1
+        self.position = found
+        for outlook in self._outlooks if found < expected else ():
+            outlook.prefetched_to = found
+        return range(min(found, expected), max(found, expected))
+
+    # --- Predictions ---
+
+    def storages_at(self, position: int, *, needing_values: bool = False) -> dict[PagedStorage, list[Block]]:
+        """The live blocks in the roles that a step uses."""
+        assert self.schedule is not None
+        found: dict[PagedStorage, list[Block]] = {}
+        for access in self.schedule[position].accesses:
+            role: Any = access.role
+            storage = self.roles.storages.get(role[0])
+            if storage is None or (needing_values and access.mode not in (Mode.READ, Mode.WRITE)):
+                continue
+            if role[1] < len(storage.blocks):
+                found.setdefault(storage, []).append(storage.blocks[role[1]])
+        return found
+
+    def blocks_at(self, positions: Iterable[int], *, needing_values: bool = False) -> Iterator[Block]:
+        for position in positions:
+            for blocks in self.storages_at(position, needing_values=needing_values).values():
+                yield from blocks
+
+    def new_outlook(self) -> "Outlook":
+        self._outlooks.append(Outlook(weakref.proxy(self)))
+        return self._outlooks[-1]
+
+
+class Outlook:
+    """One tier's plan for the pass, and how far its prefetching has got."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self.plan: Plan | None = None
+        self.prefetched_to = -1
+        self._forecast = forecast
+        self._plans: weakref.WeakKeyDictionary[Schedule, tuple[object, Plan]] = weakref.WeakKeyDictionary()
+
+    def begin_pass(self, budget: int, budget_above: int = 0) -> None:
+        schedule, budgets = self._forecast.schedule, (budget, budget_above)
+        self.prefetched_to = -1
+        if schedule is not None and self._plans.get(schedule, (None,))[0] != budgets:
+            self._plans[schedule] = (budgets, make_plan(schedule, *budgets))
+        self.plan = None if schedule is None else self._plans[schedule][1]
+
+    def upcoming(self) -> Iterator[int]:
+        """The positions to prefetch for, soonest first. A caller that stops early gets the rest next time."""
+        forecast = self._forecast
+        if self.plan is not None and forecast.following and forecast.position >= 0:
+            for position in range(max(self.prefetched_to, forecast.position) + 1, self._horizon() + 1):
+                yield position
+                self.prefetched_to = position
+
+    def is_needed_soon(self, block: Block) -> bool:
+        forecast = self._forecast
+        if self.plan is None or forecast.schedule is None or not forecast.following:
+            return False
+        use = forecast.schedule.next_use(block.role, forecast.position)
+        return use is not None and use <= self._horizon()
+
+    def should_write_back(self, block: Block) -> bool:
+        if self.plan is None or not self._forecast.is_in_step:
+            return False
+        return block.role in self.plan.write_back.get(self._forecast.position, ())
+
+    def _horizon(self) -> int:
+        assert self.plan is not None
+        return self.plan.horizon[max(self._forecast.position, 0)]
+
+
+class UsesOfBlocks(Mapping[Any, Sequence[int]]):
+    """A schedule as the containers want it: by block or frame, for those that are not yet born too."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._uses = schedule.uses
+
+    def __getitem__(self, unit: Block | Frame) -> Sequence[int]:
+        if isinstance(unit, Block):
+            return self._uses.get(unit.role, ())
+        return sorted(use for block in unit.blocks for use in self._uses.get(block.role, ()))
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0

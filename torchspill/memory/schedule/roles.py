@@ -1,0 +1,56 @@
+"""Names storages in a way that holds from one pass to the next, and finds them again by name."""
+
+import itertools
+import weakref
+from collections.abc import Hashable
+
+from torchspill.memory.paged.storage import PagedStorage
+from torchspill.memory.stateful.blocks import Backing, Kind, Label
+
+_FLEETING = (Kind.ACTIVATION, Kind.TEMPORARY)
+
+
+class Roles:
+    """At most ``most_born`` storages of a kind are named by their order in one pass."""
+
+    def __init__(self, most_born: int) -> None:
+        self.storages: weakref.WeakValueDictionary[Hashable, PagedStorage] = weakref.WeakValueDictionary()
+        self._most_born = most_born
+        self._is_in_a_pass = False
+        self._serials = itertools.count()
+        self._temporaries: list[Backing] = []
+        self._activations: list[Backing] = []
+
+    def assign(self, storage: PagedStorage, label: Label) -> None:
+        """Activations and temporaries are named by their order of birth in the pass."""
+        if label.role is None:
+            born = self._activations if label.kind is Kind.ACTIVATION else self._temporaries
+            if label.kind in _FLEETING and self._is_in_a_pass and len(born) < self._most_born:
+                label = label._replace(role=(label.kind.value, len(born)))
+                born.append(storage.backing)
+            else:
+                label = label._replace(role=next(self._serials))
+        if self.storages.get(storage.label.role) is storage:
+            del self.storages[storage.label.role]
+        storage.backing.label = label
+        self.storages[label.role] = storage
+
+    def begin_pass(self, *, after_an_update: bool, after_an_unscheduled_pass: bool) -> None:
+        """A temporary that outlives its pass gets a lasting name."""
+        self._is_in_a_pass, ordinal = True, 0
+        for backing in self._temporaries:
+            if backing.label.kind is not Kind.TEMPORARY:
+                continue
+            if backing.alive and (storage := self.storages.get(backing.label.role)) is not None:
+                self.assign(storage, backing.label._replace(role=next(self._serials)))
+            elif after_an_unscheduled_pass:
+                # A first pass also makes the optimizer's state, which later passes will not count.
+                backing.label = backing.label._replace(role=(Kind.TEMPORARY.value, ordinal))
+                ordinal += 1
+        self._temporaries.clear()
+        if after_an_update or not any(backing.alive for backing in self._activations):
+            self._activations.clear()
+
+    def clear(self) -> None:
+        self._temporaries.clear()
+        self._activations.clear()
