@@ -2,6 +2,7 @@
 
 reference  A Llama of 478M parameters in a budget of 512 MiB.
 traffic    Plain steps, alone and while another process moves the reference run's bytes.
+checksums  The reference run with checksums=True, beside it without, and beside plain.
 in-memory  The reference run with a budget that holds everything.
 deepspeed  The reference run beside DeepSpeed ZeRO-3 on disk. Needs --deepspeed-python.
 large      A Llama of 1.78B parameters, 26.5 GiB of training state, in 1 GiB.
@@ -89,6 +90,14 @@ def traffic(args, targets):
     (plain,) = take_turns([plain_twin(side)], 2 * args.steps, around_step=at_odd_steps)
     alone, beside = (statistics.mean(step["seconds"] for step in plain.steps[first::2]) for first in (2, 3))
     print(f"A plain step takes {alone:.1f} s alone, and {beside:.1f} s beside the traffic.")
+
+
+def checksums(args, targets):
+    side = reference_side(args)
+    results = take_turns([plain_twin(side), side, side.but("with checksums", checksums=True)], args.steps)
+    print_table(results)
+    targets.check("Equal losses", results[0].losses == results[1].losses == results[2].losses)
+    print(f"Checksums add {results[2].seconds / results[1].seconds - 1:.1%} to a step.")
 
 
 def in_memory(args, targets):
@@ -200,6 +209,7 @@ def sweep(args, targets):
 CASES = {
     "reference": reference,
     "traffic": traffic,
+    "checksums": checksums,
     "in-memory": in_memory,
     "deepspeed": deepspeed,
     "large": large,

@@ -59,7 +59,9 @@ class Paged(Plain):
     def __init__(self, side):
         import torchspill
 
-        self.manager = torchspill.Manager(side.budget, eviction=side.eviction, spill_dir=side.spill_dir)
+        self.manager = torchspill.Manager(
+            side.budget, eviction=side.eviction, spill_dir=side.spill_dir, checksums=side.checksums
+        )
         with self.manager.init():
             super().__init__(side)
         self._side, self._timings = side, {}

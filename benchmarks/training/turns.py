@@ -38,6 +38,7 @@ class Side:
     ranks: int = 1  # More than one shards the model by FSDP2, and divides the batch.
     budget: str = "512MiB"
     eviction: str = "heap"
+    checksums: bool = False
     spill_dir: str | None = None
     resume_from: str | None = None
     save_to: str | None = None

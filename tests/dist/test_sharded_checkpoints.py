@@ -85,7 +85,7 @@ class Stages(DistributedTest):
         with torch.no_grad():
             other[0].weight.zero_()
         dcp.load(other.state_dict(), checkpoint_id=f"{path}-stock")
-        assert_same_bits(everything(other, other_optimizer), everything(model, optimizer))
+        assert_same_bits(*(whole(dict(each.named_parameters())) for each in (other, model)))
 
     def test_resume(self, folder):
         rank = dist.get_rank()

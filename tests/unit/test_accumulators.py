@@ -9,6 +9,7 @@ import torchspill
 
 from support import assert_paged_within_budget, assert_same_bits, is_paged
 from support.models import MLP
+from support.training import assert_matches
 
 
 def optimizer_in_backward(model, log):
@@ -83,3 +84,14 @@ def test_the_old_node_still_takes_and_drops_hooks():
     del node  # Its hooks go with it, as they do in plain PyTorch.
     model.loss().backward()
     assert calls == ["early", "late"]
+
+
+def test_a_layer_that_joins_with_its_optimizer_hooked_is_paged():
+    def program(model):
+        late = torch.nn.Linear(96, 96)
+        optimizer_in_backward(late, [])
+        model.append(late)
+        for _ in range(3):
+            model.loss().backward()
+
+    assert all(map(is_paged, assert_matches(MLP, program)[0].parameters()))

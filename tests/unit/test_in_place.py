@@ -1,8 +1,11 @@
 """While everything fits, nothing moves and little Python runs. When it stops fitting, nothing is lost."""
 
 import copy
+import ctypes
+import gc
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -18,17 +21,18 @@ from support.training import train
 
 
 def python_calls(action):
-    """The fewest of several runs, since now and then one also measures memory."""
-    counts = []
-    for _ in range(8):
-        calls = []
-        sys.setprofile(lambda frame, event, _, calls=calls: calls.append(1) if event == "call" else None)
+    """Once it is warm, and with the clocks stopped, since memory is measured by the clock."""
+    calls = []
+    with mock.patch("time.monotonic", float), mock.patch("time.perf_counter", float):
+        for _ in range(3):
+            action()
+        gc.collect()
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code) if event == "call" else None)
         try:
             action()
         finally:
             sys.setprofile(None)
-        counts.append(len(calls))
-    return min(counts)
+    return len(calls)
 
 
 @pytest.mark.parametrize(
@@ -167,3 +171,107 @@ def test_a_tensor_that_was_saved_can_still_grow():
     assert model[0].untyped_storage().nbytes() == 8000
     model[0].resize_(50_000)[2000:] = 2
     assert model[0].sum() == 98_000 and manager.stats().used_bytes["cpu"] >= 200_000
+
+
+@pytest.mark.parametrize("called_within", [False, True])
+def test_a_model_that_was_built_for_inference(called_within):
+    def build():
+        with torch.inference_mode():
+            return nn.Linear(96, 96).requires_grad_(called_within)
+
+    def program(layer):
+        with torch.inference_mode(called_within):
+            return [layer(torch.randn(rows, 7, 96).transpose(0, 1)) for rows in (1, 2, 5, 33)]
+
+    twins(build, program, "64MiB")
+
+
+def test_a_backward_pass_that_changes_a_weight_which_is_still_needed_is_an_error():
+    class Stepping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return x @ weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ ctx.saved_tensors[0].mul_(0.5).T, None
+
+    class Twice(nn.Linear):
+        def forward(self, x):
+            return Stepping.apply(Stepping.apply(x, self.weight), self.weight)
+
+    torchspill.manage(layer := Twice(96, 96), "64MiB")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        layer(torch.randn(2, 96, requires_grad=True)).sum().backward()
+
+
+class Derived(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight * 2)
+
+
+class Sliced(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.detach().repeat(48, 1)[:2])
+
+
+@pytest.mark.parametrize("cls", [Derived, Sliced])
+def test_all_that_graphs_keep_alive_counts(cls):
+    def program(layer):
+        x = torch.randn(2, 96, requires_grad=True)
+        sum([layer(x).sum() for _ in range(20)]).backward()
+        return layer.weight.grad
+
+    assert_paged_within_budget(twins(lambda: cls(96, 96), program, "512KiB")[1])
+
+
+def test_a_graph_that_is_kept_does_not_keep_later_batches():
+    model, data = MLP(), torch.randn(30_000, 96)
+    manager = torchspill.manage(model, "1MiB")
+    kept = model(data[:32])
+    for batch in data[: 100 * 64].split(64):
+        model(batch).sum().backward()
+    assert manager.stats().bytes_written == 0 and kept.requires_grad
+
+
+def test_a_storage_that_is_taken_beside_a_live_graph_keeps_its_address():
+    model = MLP()
+    manager = torchspill.manage(model, "512KiB")
+    loss, expected = model.loss(), model[2].weight.tolist()
+    address, identity = model[2].weight.detach().data_ptr(), id(model[2].weight.untyped_storage())
+    manager.manage(other := MLP(128, 8))
+    assert ctypes.c_float.from_address(address).value == expected[0][0] and is_paged(other[0].weight)
+    loss.backward()
+    assert (model[2].weight.detach().data_ptr(), id(model[2].weight.untyped_storage())) == (address, identity)
+
+
+def test_after_a_save_and_close_a_weight_is_ordinary_in_every_way(tmp_path):
+    model = MLP()
+    manager, expected = torchspill.manage(model, "64MiB"), model[0].weight.tolist()
+    torch.save(model.state_dict(), tmp_path / "weights")
+    manager.close()
+    assert model[0].weight.tolist() == expected and model[0].weight.untyped_storage().resizable()
+
+
+def test_an_alias_by_assignment_ends_when_it_goes():
+    model, alias = MLP(), torch.ones(1)
+    manager = torchspill.manage(model, "64MiB")
+    alias.data = model[0].weight
+    model.loss()
+    assert manager.stats().shared_bytes == alias.nbytes
+    del alias
+    model.loss()
+    assert manager.stats().shared_bytes == 0
+
+
+def test_another_managers_weights_are_not_counted():
+    class Outer(nn.Linear):
+        def forward(self, x):
+            return inner(super().forward(x))
+
+    inner, outer = MLP(), Outer(96, 96)
+    torchspill.manage(inner, "64MiB")
+    manager = torchspill.manage(outer, "128KiB")
+    outer(torch.randn(2, 96)).sum().backward()
+    assert manager.stats().bytes_written == 0

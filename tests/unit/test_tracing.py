@@ -43,10 +43,8 @@ def test_flex_attention_reads_a_weight_as_it_is_now(compiled):
 def test_a_block_mask_reads_a_weight():
     @torch.no_grad()
     def program(model):
-        x = model(torch.randn(1, 2, 96, 96))
-        mask = create_block_mask(
-            lambda b, h, i, j: (model[2].weight[i, j] > 0) | (i == j), 1, 1, 96, 96, "cpu"
-        )
+        x, weight = model(torch.randn(1, 2, 96, 96)), model[2].weight.detach()
+        mask = create_block_mask(lambda b, h, i, j: (weight[i, j] > 0) | (i == j), 1, 1, 96, 96, "cpu")
         return flex_attention(x, x, x, block_mask=mask)
 
     assert_matches(MLP, program)

@@ -65,8 +65,8 @@ def before_to_dlpack(convert: Callable[[Any], Any]) -> None:
     for module in list(sys.modules.values()):
         # Not vars(), which would wake a lazy module.
         names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        if names.get("to_dlpack") is original:
-            names["to_dlpack"] = to_dlpack
+        for name in [name for name, value in list(names.items()) if value is original and module is not C]:
+            names[name] = to_dlpack
 
 
 def accept_in_foreach(*classes: type) -> None:

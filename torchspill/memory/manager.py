@@ -184,6 +184,8 @@ class Manager:
         if (gpu := pager.gpu) is not None:
             on_gpu = sum(storage.nbytes for storage in paged if storage.on_gpu)
             _check_fits(on_gpu - gpu.room.used_bytes, gpu.gpu.capacity() - gpu.gpu.usage().now, "GPU memory")
+        for storage in [storage for storage in pager.storages if storage.lives_in_its_window()]:
+            pager.resizable(storage)
         for storage in paged:
             pager.make_ordinary(storage, storage.outside() or pager.copy_out(storage, 0, storage.nbytes))
             pager.mover.host.close()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch as private
+from torchspill.memory.paged import hits
 from torchspill.memory.paged.storage import SMALLEST_PAGED_BYTES, PagedStorage, storage_of
 from torchspill.memory.paged.tensor import PagedTensor, read_whole
 from torchspill.memory.pager.in_place import Activation
@@ -68,22 +69,28 @@ class Activations:
             return _kept(tensor)
         if base is not None and not isinstance(base, PagedTensor) and nn.Parameter in type(base).__mro__:
             return _kept(tensor)
+        data_set = None
         if tensor.nbytes < nbytes and not isinstance(base, PagedTensor):
             # A batch may be a small view of a data set: an array, a mapped file or a tensor.
             if not ordinary.resizable() and 2 * tensor.nbytes < nbytes:
                 return _kept(tensor)
-            nbytes = nbytes if tensor.requires_grad else tensor.nbytes
+            data_set = None if tensor.requires_grad else base
         alias, leaf = tensor.detach(), weakref.ref(tensor) if tensor.is_leaf else None
         with pager.counting:
-            activation = pager.in_place.keep_activation(alias, ordinary, nbytes)
+            activation = pager.in_place.keep_activation(alias, ordinary, data_set)
             index = 0 if activation is None else len(activation.tensors) - 1
         if activation is None:
             del ordinary
             with pager.exclusive():
                 pager.start_moving()
                 pager.prepare()
-                pager.page_activation(activation := Activation(pager.in_place, 0, alias))
+                pager.page_activation(activation := Activation(pager.in_place, None, alias))
         return alias, private.version(tensor), activation, index, leaf
+
+
+def current_pager() -> Pager | None:
+    hook = private.current_pack_hook()
+    return hook._pager() if type(hook) is Activations else None
 
 
 def step_aside() -> None:
@@ -143,9 +150,9 @@ def _unpack(saved: _Saved) -> Tensor:
             "to find the operation, with torch.autograd.set_detect_anomaly(True)."
         )
     if activation is None:
-        # Its ops then need no dispatch. But a graph for second derivatives must see the weight's own version.
+        # Its ops then need no dispatch. But a graph for second derivatives would hold such an alias for good.
         is_in_passing = isinstance(tensor, PagedTensor) and not torch.is_grad_enabled()
-        real = storage_of(tensor).real_for(tensor) if is_in_passing else None
+        real = hits.view_of(tensor, storage_of(tensor)) if is_in_passing else None
         return tensor if real is None else real
     if leaf is not None and (alive := leaf()) is not None:
         return alive

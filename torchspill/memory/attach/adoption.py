@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch as private
-from torchspill._sizes import KIB, MIB, format_size
+from torchspill._sizes import KIB, format_size
 from torchspill.errors import TorchspillError
 from torchspill.memory.attach.changes import fingerprint_of_state
 from torchspill.memory.attach.optimizer_state import state_tensors
@@ -31,7 +31,6 @@ from torchspill.quant.packed import PackedTensor
 
 # Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
 _SMALLEST_PAGED_BUFFER = 64 * KIB
-_BYTES_BETWEEN_TRIMS = 32 * MIB
 
 
 class Adopter:
@@ -40,7 +39,6 @@ class Adopter:
     def __init__(self, pager: Pager) -> None:
         self._pager = pager
         self.sharding = Sharding()
-        self._untrimmed_bytes = 0
         self._states: dict[int, object] = {}
         self._unchecked: list[PagedStorage] = []
 
@@ -200,10 +198,7 @@ class Adopter:
         deliver_signals()
         self._pager.tidy()
         self._pager.page_if_unshared(storage)
-        self._untrimmed_bytes += storage.nbytes
-        if self._untrimmed_bytes >= _BYTES_BETWEEN_TRIMS:
-            self._untrimmed_bytes = 0
-            self._pager.allocator.trim()
+        self._pager.allocator.note_freed(storage.nbytes)
 
     def adopt_aliases(self) -> None:
         """Pages the other tensors on what has been adopted, such as a state dict that is still held."""

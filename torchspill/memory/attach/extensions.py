@@ -33,12 +33,7 @@ def install() -> list[object]:
 
 
 def _linear(is_plain: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What autograd saves of an alias can be paged later only if our hooks have it."""
-    if is_plain and (
-        not torch.is_grad_enabled() or type(private.current_pack_hook()) is activations.Activations
-    ):
-        return hits.linear(args, PagedTensor)
-    return NotImplemented
+    return hits.linear(args, PagedTensor, activations.current_pager()) if is_plain else NotImplemented
 
 
 def _refuse_to_write(tensor: Tensor) -> NoReturn:

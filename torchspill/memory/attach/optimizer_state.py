@@ -33,7 +33,11 @@ def _states(optimizer: Optimizer, is_paged: Callable[[Tensor], bool]) -> Iterato
     for index, group in enumerate(optimizer.param_groups):
         if (leader := next(filter(is_paged, group["params"]), None)) is not None:
             first = leader if first is None else first
-            yield from ((leader, (index, key), value) for key, value in group.items() if key != "params")
+            yield from (
+                (leader, (index, key), value)
+                for key, value in group.items()
+                if key != "params" and isinstance(value, Tensor | list | tuple | dict)
+            )
     # Wrappers, such as Lookahead, keep tables of their own beside ``state``.
     tables = {name: value for name, value in vars(optimizer).items() if isinstance(value, Mapping)}
     for name, table in (tables | {"state": optimizer.state}).items():

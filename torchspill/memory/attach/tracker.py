@@ -16,6 +16,7 @@ from torchspill.memory.attach.adoption import Adopter, refuse_scripted
 from torchspill.memory.attach.changes import ModelAsWalked
 from torchspill.memory.attach.compiled import prepare_if_compiled
 from torchspill.memory.attach.sharding import Shard
+from torchspill.memory.attach.swapping import can_swap
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.memory.pager.pager import Pager
 from torchspill.memory.report.advice import Habits
@@ -42,6 +43,8 @@ class Tracker:
         self._activations = Activations(pager) if activations else None
         self._calls = _Calls()
         self._walked: dict[int, tuple[weakref.ref[nn.Module], ModelAsWalked]] = {}
+        # What holds a parameter that was stepped so is the optimizer's hook, and not a graph yet to be run.
+        self._stepped_in_backward = False
         self._opener: int | None = None
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -98,8 +101,9 @@ class Tracker:
 
     def _adopt_what_is_new(self, model: nn.Module, rename: bool) -> None:
         reference, walked = self._walked.get(id(model), (None, None))
-        if rename or walked is None or not walked.is_current():
-            self.adopt_whole(model, rename=rename, spare_graphs=True)
+        stepped, self._stepped_in_backward = self._stepped_in_backward, False
+        if rename or stepped or walked is None or not walked.is_current():
+            self.adopt_whole(model, rename=rename, spare_graphs=not stepped)
             reference = reference or weakref.ref(model, functools.partial(self._walked.pop, id(model)))
             self._walked[id(model)] = reference, ModelAsWalked(model)
             return
@@ -132,6 +136,8 @@ class Tracker:
                 for root in list(self._roots.values()):
                     if any(map({id(p) for p in parameters}.__contains__, map(id, root.parameters()))):
                         self.adopt(root, rename=False, spare_graphs=False)
+            if after and private.in_backward() and any(map(can_swap, parameters)):
+                self._stepped_in_backward = True
             if not any(map(self.adopter.pages, parameters)):
                 return
             if not after:

@@ -1,6 +1,6 @@
 """Some of torch's ops and derivatives take another path for any tensor subclass, with other bits or none.
 
-Those that PyTorch's own samples show to differ are given ordinary copies of their paged operands.
+Those that are known to differ are given ordinary copies of their paged operands.
 """
 
 import functools
@@ -28,9 +28,14 @@ def _if_differentiated(call: Call) -> list[Tensor]:
 def _batch_of_one(call: Call) -> list[Tensor]:
     """A subclass is folded into a matrix, as only a tensor that needs a gradient otherwise is."""
     a, b = call.args[:2]
-    if a.dim() == b.dim() == 3 and a.shape[0] != b.shape[0]:
+    if a.dim() == b.dim() == 3 and not (a.is_nested or b.is_nested) and a.shape[0] != b.shape[0]:
         return [tensor for tensor in (a, b) if tensor.shape[0] == 1 and not tensor.requires_grad]
     return []
+
+
+def _smoothed_weights(call: Call) -> list[Tensor]:
+    arguments = dict(call.arguments())
+    return [arguments["weight"]] if arguments.get("label_smoothing") else []
 
 
 def _indices(call: Call) -> list[Tensor]:
@@ -44,6 +49,7 @@ _BRANCHING: dict[str, Callable[[Call], list[Tensor]]] = {
     "linalg_eigvals.default": _all,
     "linalg_svdvals.default": _all,
     "linalg_matrix_rank": _all,
+    "cross_entropy_loss.default": _smoothed_weights,
     "matmul": _batch_of_one,
     "tensor_split.tensor_indices_or_sections": _indices,
     "prod.default": _if_differentiated,
@@ -69,8 +75,9 @@ def handlers() -> Iterator[tuple[private.Op, Callable[..., Any]]]:
 
 def _run(op: private.Op, choose: Callable[[Call], list[Tensor]], _: bool, args: Any, kwargs: Any) -> Any:
     call = Call(facts_of(op), args, kwargs)
-    paged = {id(tensor): tensor for tensor in choose(call) if isinstance(tensor, PagedTensor)}
-    if not paged or private.is_making_a_graph():
+    if not any(isinstance(tensor, PagedTensor) for tensor in _all(call)) or private.is_making_a_graph():
+        return NotImplemented
+    if not (paged := {id(tensor): tensor for tensor in choose(call) if isinstance(tensor, PagedTensor)}):
         return NotImplemented
     copies = {key: differentiable_copy(tensor) for key, tensor in paged.items()}
     result = call.with_tensors(lambda tensor: copies.get(id(tensor), tensor)).run()

@@ -33,25 +33,31 @@ def run(facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any], cls: type
     return result, storages if pages_results else None
 
 
-def linear(args: tuple[Any, ...], cls: type[Tensor]) -> Any:
-    """The commonest op, taken above autograd, so that its parts and their derivatives need no dispatch."""
+def linear(args: tuple[Any, ...], cls: type[Tensor], saver: object) -> Any:
+    """The commonest op, taken above autograd, so that its parts and their derivatives need no dispatch.
+
+    What autograd saves of an alias can be paged later only by ``saver``, the pager whose hooks are in place.
+    """
     if isinstance(args[0], cls):
         return NotImplemented
-    reals, storage = [args[0]], None
+    reals, storage, has_graph = [args[0]], None, torch.is_grad_enabled()
     for value in args[1:]:
         if isinstance(value, cls):
             storage = private.own_storage(value).paged  # type: ignore[attr-defined]
-            if (real := storage.real_for(value)) is None:
+            if has_graph and storage.pager is not saver:
                 return NotImplemented
-            value = _in_the_graph(real, value) if torch.is_grad_enabled() else real
+            if (value := view_of(value, storage) if has_graph else storage.real_for(value)) is None:
+                return NotImplemented
         reals.append(value)
     if storage is None or not storage.pager.note_hit(0):
         return NotImplemented
     return _linear(*reals)
 
 
-def _in_the_graph(real: Tensor, wrapper: Tensor) -> Tensor:
-    """To autograd it is a view of the wrapper, with the same version."""
+def view_of(wrapper: Tensor, storage: PagedStorage) -> Tensor | None:
+    """An ordinary tensor that to autograd is a view of the wrapper, with its version. None on a miss."""
+    if (real := storage.real_for(wrapper)) is None or real.is_inference():
+        return None
     with private.without_dispatch():
         view = _alias(wrapper)
     private.set_data(view, real)

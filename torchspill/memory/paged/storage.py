@@ -154,13 +154,8 @@ class PagedStorage:
         if (reals := self.reals) is None:
             return None
         # Autograd is off in a kernel, but some look at requires_grad to choose how they multiply.
-        key = (
-            wrapper.shape,
-            wrapper.stride(),
-            wrapper.storage_offset(),
-            wrapper.dtype,
-            wrapper.requires_grad,
-        )
+        flags = wrapper.requires_grad, wrapper.is_inference()
+        key = (wrapper.shape, wrapper.stride(), wrapper.storage_offset(), wrapper.dtype, flags)
         real = reals.get(key)
         if wrapper.is_neg():
             return None
@@ -171,14 +166,14 @@ class PagedStorage:
             if len(reals) >= _MOST_REALS:
                 reals.clear()
             self.addressed_by = None
-            with torch.inference_mode(False):
+            with torch.inference_mode(wrapper.is_inference()):
                 real = reals[key] = Layout.of(wrapper).over(ordinary).requires_grad_(wrapper.requires_grad)
         return real
 
     def cache(self, tensor: Tensor) -> None:
         """Saves ``real_for`` the making of one like it."""
         if self.reals is not None and not tensor.is_complex() and not tensor.is_inference():
-            key = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, False)
+            key = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, (False, False))
             self.reals[key] = private.get_data(tensor)
 
     def window_storage(self) -> UntypedStorage:

@@ -101,7 +101,7 @@ class PagedTensor(Tensor):
         with storage.pager.exclusive():
             real = storage.pager.share(storage, on_disk=_wants_a_window(storage))
             # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
-            if storage.ordinary is not None and not storage.pager.closed:
+            if storage.ordinary is not None and not (storage.pager.closed or storage.lives_in_its_window()):
                 storage.reals = storage.reals and {}  # So that the next op is noticed.
                 storage.addressed_by = storage.addressed_by or weakref.WeakValueDictionary()
                 storage.addressed_by[id(self)] = self

@@ -31,6 +31,7 @@ _MALLOC_SETTINGS = {
 }
 # The holes between tensors are about as large as the tensors.
 _LEAST_HOLES_ALLOWED, _MOST_HOLES_ALLOWED = 32 * MIB, 96 * MIB
+_BYTES_BETWEEN_TRIMS = 32 * MIB
 _SECONDS_BETWEEN_CHECKS = 0.002
 # Between ops on paged tensors, nothing checks on the arena.
 _MOST_IDLE_IN_TRAINING = 512 * MIB
@@ -77,7 +78,7 @@ class Allocator:
         self._libc = _libc.library()
         self._tune = tune and hasattr(self._libc, "malloc_trim")
         self._next_check = 0.0
-        self._needed = 0
+        self._needed = self._untrimmed_bytes = 0
         self._holes_allowed = _LEAST_HOLES_ALLOWED
         self._heap_end = 0
         self.peak_unmanaged = self.peak_unreclaimable = 0
@@ -125,6 +126,13 @@ class Allocator:
             self._libc.malloc_trim(0)
             if _arena.library is not None:
                 _arena.library.torchspill_arena_trim()
+
+    def note_freed(self, nbytes: int) -> None:
+        """For many copies in a row, whose sources would otherwise stay in RSS beside them."""
+        self._untrimmed_bytes += nbytes
+        if self._untrimmed_bytes >= _BYTES_BETWEEN_TRIMS:
+            self._untrimmed_bytes = 0
+            self.trim()
 
     def begin_pass(self, managed_bytes: int) -> None:
         if self._tune and managed_bytes >= _MANAGED_BYTES_FOR_THE_ARENA:

@@ -7,6 +7,7 @@ The first time that the count passes the budget, the pager moves everything into
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -33,9 +34,10 @@ class InPlace:
         self.limit = limit
         self.nbytes = self.peak_bytes = 0
         self._bytes_by_kind = dict.fromkeys(Kind, 0)
-        # Both by the id of the ordinary storage, oldest first.
+        self.passes = 0
+        # By the id of the ordinary storage, oldest first, and activations by their pass too.
         self.storages: dict[int, weakref.ref[PagedStorage]] = {}
-        self.activations: dict[int, weakref.ref[Activation]] = {}
+        self.activations: dict[tuple[int, int], weakref.ref[Activation]] = {}
 
     def book(self) -> None:
         """Brings the ledger and the tier up to date with the count. Callers hold the pager's lock."""
@@ -98,24 +100,34 @@ class InPlace:
         reference = self.storages.get(private.storage_id(ordinary))
         return None if reference is None else reference()
 
-    def keep_activation(self, tensor: Tensor, ordinary: UntypedStorage, nbytes: int) -> "Activation | None":
-        """Counts ``nbytes`` more of the storage, up to all of it. None if there is no room."""
-        key = private.storage_id(ordinary)
-        activation = self.activations[key]() if key in self.activations else None
-        if key in self.storages:
-            nbytes = 0
-        elif activation is not None:
-            nbytes = min(nbytes, ordinary.nbytes() - activation.nbytes)
+    def keep_activation(
+        self, tensor: Tensor, ordinary: UntypedStorage, base: Tensor | None
+    ) -> "Activation | None":
+        """None if there is no room. While ``base`` lives it may be a data set, so only the slice counts."""
+        # Each pass has its own, or one graph that is kept would keep what later ones save of the storage.
+        key, whole = (private.storage_id(ordinary), self.passes), ordinary.nbytes()
+        activation, owner = self.activations[key]() if key in self.activations else None, self.find(ordinary)
+        uncounted = 0 if owner is not None else whole - (0 if activation is None else activation.nbytes)
+        nbytes = uncounted if base is None else min(tensor.nbytes, uncounted)
         if not self.has_room_for(nbytes):
             return None
         if activation is None:
             activation = Activation(self, key, tensor)
-            self.activations[key] = weakref.ref(activation)
+            activation.owner = owner
+            self.activations[key] = reference = weakref.ref(activation)
+            if base is not None and owner is None:
+                activation.base = weakref.ref(base, functools.partial(self._count_whole, reference, whole))
         else:
             activation.tensors.append(tensor)
         activation.nbytes += nbytes
         self.charge(nbytes)
         return activation
+
+    def _count_whole(self, reference: "weakref.ref[Activation]", whole: int, _: object) -> None:
+        """If that passes the limit, the next op finds no room."""
+        if (activation := reference()) is not None and activation.storage is None:
+            self.nbytes += whole - activation.nbytes
+            activation.nbytes = whole
 
     def live_storages(self) -> Iterator[PagedStorage]:
         return (s for reference in list(self.storages.values()) if (s := reference()) is not None)
@@ -125,7 +137,8 @@ class InPlace:
 
     def aliased_storages(self) -> Iterator[PagedStorage]:
         """But for those that autograd holds, through our hooks."""
-        return (s for s in self.live_storages() if s.counted[0] not in self.activations and s.is_aliased())
+        saved = {activation.owner for activation in self.live_activations()}
+        return (storage for storage in self.live_storages() if storage not in saved and storage.is_aliased())
 
     def activation_bytes(self) -> int:
         return self.nbytes - sum(self._bytes_by_kind.values())
@@ -134,21 +147,24 @@ class InPlace:
 class Activation:
     """What autograd has saved of one storage. Once that is paged, ``tensors`` keep only their versions."""
 
-    __slots__ = ("__weakref__", "_count", "_key", "layouts", "nbytes", "storage", "tensors")
+    __slots__ = ("__weakref__", "_count", "_key", "base", "layouts", "nbytes", "owner", "storage", "tensors")
 
-    def __init__(self, count: InPlace, key: int, tensor: Tensor) -> None:
+    def __init__(self, count: InPlace, key: tuple[int, int] | None, tensor: Tensor) -> None:
         self._count = count
         self._key = key
         self.nbytes = 0
         self.tensors = [tensor]
         self.layouts: Sequence[Layout] = ()
         self.storage: PagedStorage | None = None
+        # The storage that is in place and counts these bytes, if they are a weight's.
+        self.owner: PagedStorage | None = None
+        self.base: weakref.ref[Tensor] | None = None
 
     def uncount(self) -> None:
         if self._key:
             self._count.activations.pop(self._key, None)
             self._count.nbytes -= self.nbytes
-            self._key = self.nbytes = 0
+            self._key, self.nbytes = None, 0
 
     __del__ = uncount
 

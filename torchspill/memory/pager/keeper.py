@@ -249,6 +249,7 @@ class Keeper:
 
     def begin_pass(self, kind: Hashable, trains: bool) -> None:
         self._exposure.end()
+        self.in_place.passes += 1
         self.tidy()
         self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)
         self.deferrals.begin_round()
@@ -379,8 +380,8 @@ class Keeper:
             raise
         storage.blocks, storage.ordinary, storage.backing.norms = blocks, None, norms
         del ordinary
-        if lives_in_its_window and storage.backing.window is not None:
-            storage.backing.window.clear()
+        if lives_in_its_window:
+            self._exposure.window(storage)  # Its address may still be in use.
         self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
 
     def _leave_in_place(self, storage: PagedStorage) -> None:

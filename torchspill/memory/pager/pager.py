@@ -9,6 +9,7 @@ from contextlib import suppress
 from torch import UntypedStorage
 
 from torchspill import _gpu
+from torchspill import _torch as private
 from torchspill.errors import TorchspillError
 from torchspill.memory.paged.deferral import DeferredOp
 from torchspill.memory.paged.norms import Norms
@@ -64,10 +65,11 @@ class Pager(Keeper):
         if on_disk and not self._adoption_failed:
             with suppress(TorchspillError):  # On a full disk, the ordinary storage serves.
                 self.page_if_unshared(storage)
-        if on_disk and storage.reals is not None:
-            with self.in_place.taken_out(storage):
-                if storage.lives_in_its_window() or not storage.is_aliased():
-                    return self._exposure.window_in_place(storage)
+        if storage.reals is not None:
+            if not on_disk:
+                self._leave_place(storage)  # It comes back by itself, once it has been looked at again.
+            elif (window := self._window_in_place(storage)) is not None:
+                return window
         for real in (storage.resident, storage.outside(), self.pins.loans.lent(storage)):
             if real is not None:
                 return real
@@ -88,12 +90,30 @@ class Pager(Keeper):
         assert storage.ordinary is not None
         return storage.ordinary
 
+    def _window_in_place(self, storage: PagedStorage) -> UntypedStorage | None:
+        """None if an alias holds it where it is."""
+        if not storage.lives_in_its_window():
+            for activation in self.in_place.live_activations():
+                if activation.owner is storage:
+                    activation.hand_to(storage)
+            self.allocator.note_freed(storage.nbytes)
+        with self.in_place.taken_out(storage):
+            if storage.lives_in_its_window() or not storage.is_aliased():
+                return self._exposure.window_in_place(storage)
+        return None
+
     def resizable(self, storage: PagedStorage) -> UntypedStorage:
         storage.addressed_by = None
-        if storage.reals is not None and storage.ordinary is not None and not storage.ordinary.resizable():
-            with self.in_place.taken_out(storage):
-                if not storage.is_aliased():
-                    storage.ordinary = self._copier.copy_out(storage, 0, storage.nbytes)
+        if storage.reals is not None:
+            self._leave_place(storage)
+        if storage.ordinary is not None and not (
+            storage.ordinary.resizable() or storage.stays_shared or storage.is_aliased()
+        ):
+            self.shared.remove(private.storage_id(storage.ordinary))
+            storage.ordinary = self._copier.copy_out(storage, 0, storage.nbytes)
+            self._share(storage)
+            if storage.backing.window is not None:
+                storage.backing.window.clear()
         return self.share(storage, on_disk=False)
 
     def note_size(self, storage: PagedStorage) -> None:
