@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from comparing import Plain, copies, dense_tensors, gradients
 from support import THOROUGH
 
+# The jiterator lists CPU dtypes, but runs only on CUDA.
+OPS = [op for op in op_db if op.supported_dtypes("cpu") and not op.name.startswith("jiterator")]
 # These have differed, each in only some of its samples. So more of those run.
 DELICATE = {
     "chunk",
@@ -100,9 +102,7 @@ def _with_memory_initialised(is_needed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "op", [op for op in op_db if op.supported_dtypes("cpu")], ids=lambda op: op.full_name
-)
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_op(op, judge):
     dtypes = sorted(op.supported_dtypes("cpu"), key=lambda dtype: (dtype is not torch.float32, str(dtype)))
     other = dtypes[sum(op.full_name.encode()) % len(dtypes)]
