@@ -132,7 +132,7 @@ def take_step(paged, plain, batch, disk, chance, counts):
             disk.failure = None
             # An update that fails is half done, as in plain PyTorch. So what has already failed is met first.
             with paged.manager._pager.exclusive():
-                paged.manager._pager.mover.settle_all()
+                paged.manager._pager.ram.settle_all()
             break
         except (Planted, torchspill.SpillError) as error:
             counts["planted exceptions" if isinstance(error, Planted) else "disk errors"] += 1

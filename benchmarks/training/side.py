@@ -74,7 +74,7 @@ class Paged(Plain):
         super().update()
         # Or they would finish off the clock, during another side's turn.
         with self.manager._pager.exclusive():
-            self.manager._pager.mover.settle_all()
+            self.manager._pager.ram.settle_all()
 
     def counters(self):
         stats = self.manager.stats()

@@ -19,10 +19,10 @@ from torchspill.checkpoint import manifest, writing
 from torchspill.hf import weights
 from torchspill.memory import TensorState
 from torchspill.memory.paged import elementwise
-from torchspill.memory.paged.storage import storage_of
+from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.memory.pager import allocator
-from torchspill.memory.pager.mover import Mover
+from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.tiers import folder
 from torchspill.memory.tiers.host import HostTier
 
@@ -58,9 +58,9 @@ def evict_all(manager):
             pager.gpu.evict(frame)
         blocks = [b for storage in pager.storages for b in storage.blocks if b.tier == "cpu" and not b.pins]
         for block in blocks:
-            pager.mover.evict(block)
+            pager.ram.evict(block)
         for block in blocks:
-            pager.mover.settle(block)
+            pager.ram.settle(block)
 
 
 def assert_ledger_matches_blocks(manager):
@@ -69,12 +69,12 @@ def assert_ledger_matches_blocks(manager):
     in_place = sum(storage.backing.padded_bytes for storage in pager.storages if storage.reals is not None)
     for tier, others in (("cpu", in_place + pager.in_place.activation_bytes()), ("disk", 0)):
         assert ledger.total(tier) == others + sum(block.size for block in blocks if block.tier == tier)
-    assert ledger.total("cpu") + pager.mover.host.pooled_bytes == stats.used_bytes["cpu"]
+    assert ledger.total("cpu") + pager.ram.host.pooled_bytes == stats.used_bytes["cpu"]
     assert ledger.total(state=TensorState.COMPUTE) == stats.pinned_bytes
 
 
 def eviction_container_class(manager):
-    return type(manager._pager.mover.residents.victims)
+    return type(manager._pager.ram.residents.victims)
 
 
 def entries_kept_by(container):
@@ -127,12 +127,12 @@ def last_step(manager):
 
 @contextlib.contextmanager
 def budget_divided(manager, divisor):
-    mover = manager._pager.mover
-    limit, mover.limit = mover.limit, mover.limit // divisor
+    ram = manager._pager.ram
+    limit, ram.limit = ram.limit, ram.limit // divisor
     try:
         yield
     finally:
-        mover.limit = limit
+        ram.limit = limit
 
 
 def pretend_free_ram(patch, nbytes):
@@ -162,7 +162,7 @@ def is_arena_installed():
 
 
 def spill_fd(manager):
-    return manager._pager.mover.disk._file.fd
+    return manager._pager.ram.disk._file.fd
 
 
 def is_default_spill_folder_in_ram():
@@ -207,24 +207,24 @@ def fail_disk(patch, verb, error, *, after=0, background_only=False):
 
 def make_disk_instant(manager):
     """Each transfer is over when it has been started."""
-    manager._pager.mover.transfers.close()
+    manager._pager.ram.transfers.close()
 
 
 def watch_disk_timing(patch):
     """Lists that grow: the sizes of reads that an op had to ask for, and of writes ahead of an eviction."""
     seen = SimpleNamespace(late_reads=[], early_writes=[])
-    fetch, write_back_early = Mover.fetch, Mover.write_back_early
+    fetch, write_back_early = RamCache.fetch, RamCache.write_back_early
 
     def spy_on_fetch(self, block, *, read):
-        seen.late_reads.append(block.size * (read and block.stored))
+        seen.late_reads.append(block.size * (read and block.copy is not None))
         fetch(self, block, read=read)
 
     def spy_on_write(self, block):
         seen.early_writes.append(block.size)
         write_back_early(self, block)
 
-    patch.setattr(Mover, "fetch", spy_on_fetch)
-    patch.setattr(Mover, "write_back_early", spy_on_write)
+    patch.setattr(RamCache, "fetch", spy_on_fetch)
+    patch.setattr(RamCache, "write_back_early", spy_on_write)
     return seen
 
 
@@ -273,8 +273,8 @@ def evict_from_gpu(manager, tensor):
 def watch_gpu_timing(patch, manager):
     """Lists that grow: the sizes of uploads, and of reads into RAM, that an op had to ask for."""
     seen = SimpleNamespace(late_uploads=[], late_reads=[])
-    gpu, mover = manager._pager.gpu, manager._pager.mover
-    fill, fetch = gpu._fill, mover.fetch
+    gpu, ram = manager._pager.gpu, manager._pager.ram
+    fill, fetch = gpu._fill, ram.fetch
 
     def spy_on_fill(frame, block):
         seen.late_uploads.append(block.size)
@@ -285,7 +285,7 @@ def watch_gpu_timing(patch, manager):
         fetch(block, read=read)
 
     patch.setattr(gpu, "_fill", spy_on_fill)
-    patch.setattr(mover, "fetch", spy_on_fetch)
+    patch.setattr(ram, "fetch", spy_on_fetch)
     return seen
 
 

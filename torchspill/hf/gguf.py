@@ -12,7 +12,7 @@ from torchspill._progress import with_progress
 from torchspill.errors import FormatError
 from torchspill.hf.gguf_settings import ROTARY_TENSORS, Settings
 from torchspill.hf.weights import blank_tensor
-from torchspill.memory.pager.pager import Pager
+from torchspill.memory.paged.lender import Lender
 from torchspill.quant import QTensor, load_gguf
 from torchspill.quant.blocks import are_finite
 from torchspill.quant.files.gguf_load import drop_pages
@@ -69,7 +69,7 @@ class GGUFModel:
             )
         return config
 
-    def read_weights(self, pager: Pager, config: Any) -> dict[str, Tensor]:
+    def read_weights(self, pager: Lender, config: Any) -> dict[str, Tensor]:
         """Paged copies, under transformers' names."""
         weights = {}
         for name, renamed in with_progress("loading", self._names.items()):
@@ -89,7 +89,7 @@ class GGUFModel:
         ):
             raise self._error(f"it has nothing for {lacking[0]!r}. Convert the model again")
 
-    def _read(self, name: str, heads: int | None, pager: Pager) -> Tensor:
+    def _read(self, name: str, heads: int | None, pager: Lender) -> Tensor:
         tensor = self._tensors.pop(name)
         mapped = tensor.qdata if isinstance(tensor, QTensor) else tensor
         copy = blank_tensor(mapped, self._names[name], pager)

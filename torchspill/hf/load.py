@@ -17,7 +17,7 @@ from torchspill.hf.gguf import GGUFModel
 from torchspill.hf.quantizer import Quantizer
 from torchspill.hf.streaming import streaming
 from torchspill.memory import Manager
-from torchspill.memory.pager.pager import Pager
+from torchspill.memory.paged.lender import Lender
 from torchspill.nn.quantization import Skip, canonical_format
 
 _HUB_OPTIONS = (
@@ -110,7 +110,7 @@ def _load(transformers: Any, name: str, model_class: Any, kwargs: dict[str, Any]
 
 
 def _load_gguf(
-    transformers: Any, name: str, path: str, model_class: Any, pager: Pager, kwargs: dict[str, Any]
+    transformers: Any, name: str, path: str, model_class: Any, pager: Lender, kwargs: dict[str, Any]
 ) -> Any:
     """transformers would expand the file's weights, so it gets them as a state dict."""
     hub, remote_code = _hub_options(kwargs), {"trust_remote_code": kwargs.pop("trust_remote_code", None)}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchspill.errors import FormatError, TorchspillError
 from torchspill.hf.quantizer import Quantizer
 from torchspill.hf.weights import check_readable, read_weights, shard_names
-from torchspill.memory.pager.pager import Pager
+from torchspill.memory.paged.lender import Lender
 from torchspill.quant import load_safetensors
 
 _one_at_a_time = threading.RLock()
@@ -27,7 +27,7 @@ class _NoWeightsError(FormatError, OSError):
 
 
 @contextlib.contextmanager
-def streaming(pager: Pager, quantizer: Quantizer) -> Iterator[None]:
+def streaming(pager: Lender, quantizer: Quantizer) -> Iterator[None]:
     from transformers import PreTrainedModel, modeling_utils
 
     has_loaded = False

@@ -12,11 +12,11 @@ from torch import Tensor
 from torchspill._progress import with_progress
 from torchspill._sizes import MIB
 from torchspill.errors import FormatError
-from torchspill.memory.paged.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
+from torchspill.memory.paged.lender import Lender
 from torchspill.memory.paged.tensor import wrap
-from torchspill.memory.pager.pager import Pager
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
+from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
 from torchspill.quant.files.safetensors import METADATA_KEY, assemble, check_header
 from torchspill.quant.packed import PackedTensor
 
@@ -41,14 +41,14 @@ def check_readable(path: Path) -> None:
     _Reader(path)
 
 
-def read_weights(path: Path, pager: Pager) -> Iterator[tuple[str, Tensor]]:
+def read_weights(path: Path, pager: Lender) -> Iterator[tuple[str, Tensor]]:
     """Paged copies of a file's tensors, in the file's dtypes."""
     reader = _Reader(path)
     paged = ((name, _page(name, reader, pager)) for name in with_progress("loading", reader.names))
     return paged if reader.quantized is None else iter(assemble(path, dict(paged), reader.quantized).items())
 
 
-def blank_tensor(like: Tensor, name: str, pager: Pager) -> Tensor:
+def blank_tensor(like: Tensor, name: str, pager: Lender) -> Tensor:
     """Contiguous, and paged unless it is tiny."""
     # Aligned as in the file, like the mapped weights that transformers computes with.
     lead = like.data_ptr() % ALIGNMENT
@@ -59,7 +59,7 @@ def blank_tensor(like: Tensor, name: str, pager: Pager) -> Tensor:
         return wrap(pager.create(like.nbytes, Label(Kind.TEMPORARY, name), lead), layout)
 
 
-def _page(name: str, reader: "_Reader", pager: Pager) -> Tensor:
+def _page(name: str, reader: "_Reader", pager: Lender) -> Tensor:
     source = reader.tensor(name)
     if isinstance(source, PackedTensor) or not source.is_contiguous() or not source.nbytes:
         reader.count(source.nbytes)

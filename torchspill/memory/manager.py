@@ -20,10 +20,10 @@ from torchspill.memory.attach.swapping import give_back
 from torchspill.memory.attach.tracker import Tracker
 from torchspill.memory.budget import Budget
 from torchspill.memory.options import Options
+from torchspill.memory.paged.lender import Lender
+from torchspill.memory.paged.residence import Residence
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.memory.pager.allocator import Allocator
-from torchspill.memory.pager.pager import Pager
-from torchspill.memory.pager.residence import Residence
 from torchspill.memory.report.page import timeline_page
 from torchspill.memory.report.stats import Stats, collect_stats
 from torchspill.memory.report.text import format_report
@@ -70,7 +70,7 @@ class Manager:
                 raise OptionError(f"{name} must be True or False, not {value!r}.")
         folder = None if spill_dir is None else Path(spill_dir).expanduser().absolute()
         self._device = options.gpu
-        self._pager = Pager(
+        self._pager = Lender(
             options, DiskTier(folder, options.disk_budget, checksums), Allocator(tune_allocator)
         )
         self._tracker = Tracker(self, self._pager, activations)
@@ -150,7 +150,7 @@ class Manager:
             if pager.closed:
                 return
             gc.collect()  # What is only garbage need not fit, and holds nothing.
-            pager.pins.end_loans(wait=True)
+            pager.leases.collect(wait=True)
             if not discard:
                 pager.catch_up_all()
             pager.tidy()
@@ -180,7 +180,7 @@ class Manager:
         # What is in memory goes first, as it only changes places.
         paged.sort(key=lambda storage: not storage.is_at_hand())
         on_host = sum(storage.nbytes for storage in paged if not storage.on_gpu)
-        _check_fits(on_host - pager.mover.host.used_bytes, available_host_bytes(), "memory")
+        _check_fits(on_host - pager.ram.host.used_bytes, available_host_bytes(), "memory")
         if (gpu := pager.gpu) is not None:
             on_gpu = sum(storage.nbytes for storage in paged if storage.on_gpu)
             _check_fits(on_gpu - gpu.room.used_bytes, gpu.gpu.capacity() - gpu.gpu.usage().now, "GPU memory")
@@ -188,7 +188,7 @@ class Manager:
             pager.resizable(storage)
         for storage in paged:
             pager.make_ordinary(storage, storage.outside() or pager.copy_out(storage, 0, storage.nbytes))
-            pager.mover.host.close()
+            pager.ram.host.close()
 
     def _open(self) -> AbstractContextManager[None]:
         if self._pager.closed:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from torchspill import _torch as private
 from torchspill.memory.paged import hits
-from torchspill.memory.paged.storage import SMALLEST_PAGED_BYTES, PagedStorage, storage_of
+from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.tensor import PagedTensor, read_whole
 from torchspill.memory.pager.in_place import Activation
-from torchspill.memory.pager.pager import Pager
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
 
 
 class _Part(NamedTuple):
@@ -33,7 +33,7 @@ _Saved: TypeAlias = tuple[Tensor, int, Activation | _Part | None, int, weakref.r
 class Activations:
     """Saved-tensor hooks. A whole storage is paged, so views of any layout come back as they were."""
 
-    def __init__(self, pager: Pager) -> None:
+    def __init__(self, pager: Lender) -> None:
         # Weak, because Ctrl-C in a forward pass can leave the hooks pushed.
         self._pager = weakref.ref(pager)
 
@@ -88,7 +88,7 @@ class Activations:
         return alias, private.version(tensor), activation, index, leaf
 
 
-def current_pager() -> Pager | None:
+def current_pager() -> Lender | None:
     hook = private.current_pack_hook()
     return hook._pager() if type(hook) is Activations else None
 

@@ -17,16 +17,16 @@ from torchspill.memory.attach.changes import fingerprint_of_state
 from torchspill.memory.attach.optimizer_state import state_tensors
 from torchspill.memory.attach.sharding import Shard, Sharding
 from torchspill.memory.attach.swapping import can_swap, live_tensors, swap_in, without_unseen_holders
+from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.parameter import (
     PagedParameter,
     page_future_gradients,
     page_gradient,
 )
-from torchspill.memory.paged.storage import PagedStorage, storage_of
 from torchspill.memory.paged.tensor import PagedTensor, drop_own_attributes
 from torchspill.memory.pager.exclusion import deliver_signals
-from torchspill.memory.pager.pager import Pager
 from torchspill.memory.stateful.blocks import Kind, Label
+from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.quant.packed import PackedTensor
 
 # Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
@@ -36,7 +36,7 @@ _SMALLEST_PAGED_BUFFER = 64 * KIB
 class Adopter:
     """Callers hold the pager's lock."""
 
-    def __init__(self, pager: Pager) -> None:
+    def __init__(self, pager: Lender) -> None:
         self._pager = pager
         self.sharding = Sharding()
         self._states: dict[int, object] = {}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torchspill import _torch as private
 from torchspill.errors import TorchspillError
 from torchspill.memory.attach import activations
-from torchspill.memory.paged.storage import storage_of
+from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.tensor import PagedTensor
 
 _COPIES_IN_A_BUDGET = 2

@@ -11,8 +11,8 @@ from torchspill import _torchscript
 from torchspill.errors import TorchspillError
 from torchspill.memory.attach import activations
 from torchspill.memory.paged import branching, hits
+from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.parameter import PagedParameter
-from torchspill.memory.paged.storage import storage_of
 from torchspill.memory.paged.tensor import PagedTensor, alias_if_paged, share_on_assignment
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchspill import _torch as private
+from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.parameter import page_gradient_as
-from torchspill.memory.paged.storage import storage_of
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.memory.stateful.blocks import Kind, Label
 

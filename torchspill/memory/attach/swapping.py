@@ -16,9 +16,9 @@ from torchspill.memory.paged.parameter import (
     page_gradient,
     paged_class_for,
 )
-from torchspill.memory.paged.storage import PagedStorage
 from torchspill.memory.paged.tensor import PagedTensor, drop_own_attributes
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import PagedStorage
 
 
 def can_swap(tensor: Tensor) -> bool:

@@ -17,8 +17,8 @@ from torchspill.memory.attach.changes import ModelAsWalked
 from torchspill.memory.attach.compiled import prepare_if_compiled
 from torchspill.memory.attach.sharding import Shard
 from torchspill.memory.attach.swapping import can_swap
+from torchspill.memory.paged.lender import Lender
 from torchspill.memory.paged.tensor import PagedTensor
-from torchspill.memory.pager.pager import Pager
 from torchspill.memory.report.advice import Habits
 from torchspill.quant.packed import PackedTensor
 
@@ -33,7 +33,7 @@ class _Calls(threading.local):
 class Tracker:
     """The hooks' listener for one manager."""
 
-    def __init__(self, owner: object, pager: Pager, activations: bool) -> None:
+    def __init__(self, owner: object, pager: Lender, activations: bool) -> None:
         self.owner = weakref.ref(owner)
         self.adopter = Adopter(pager)
         # A tensor that is adopted as it is registered gets its full name at the next forward pass.
@@ -96,7 +96,7 @@ class Tracker:
             self._adopt_what_is_new(module, rename)
             if self._pager.forecast.updated or self._opener == id(module) or self._opener not in self._roots:
                 self._opener = id(module)
-                self.habits.note_pass(self._pager.mover.transfers.stall_seconds)
+                self.habits.note_pass(self._pager.ram.transfers.stall_seconds)
                 self._pager.begin_pass(id(module), torch.is_grad_enabled())
 
     def _adopt_what_is_new(self, model: nn.Module, rename: bool) -> None:

@@ -23,8 +23,9 @@ from torchspill.memory.paged import elementwise
 from torchspill.memory.paged.circumstances import Circumstances
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.op_facts import Call, facts_of
-from torchspill.memory.paged.storage import SMALLEST_PAGED_BYTES, PagedStorage
+from torchspill.memory.pager.exclusion import note_progress
 from torchspill.memory.stateful.blocks import Kind, Label, Mode
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
 
 # An optimizer takes about a dozen ops to update a tensor. A longer chain keeps too much alive.
 _LONGEST_CHAIN = 32
@@ -57,7 +58,7 @@ class DeferredOp:
             self._ranges.clear()
         with self._circumstances.restored():
             while self._ranges:
-                self.operands[0].storage.pager.note_progress()
+                note_progress()
                 values = elementwise.run_slice(self.call, self.operands, *self._ranges[0])
                 if self.result is not None:
                     target = Paged(self.result.storage, self.result.layout)

@@ -12,17 +12,12 @@ from torchspill import _torch as private
 from torchspill.errors import TorchspillError
 from torchspill.memory.paged import elementwise, hits, kernels
 from torchspill.memory.paged.kernels import Operand, Paged
+from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.lists import run_list
 from torchspill.memory.paged.op_facts import Call, OpFacts, Route, facts_of, map_tensors
-from torchspill.memory.paged.storage import (
-    SMALLEST_PAGED_BYTES,
-    PagedStorage,
-    Pager,
-    storage_of,
-    temporary_of,
-)
 from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, temporary_of
 
 _COPIES = ("_to_copy", "copy_")
 
@@ -390,7 +385,7 @@ class Dispatcher:
 
 
 @contextlib.contextmanager
-def _all_exclusive(pagers: set[Pager]) -> Iterator[None]:
+def _all_exclusive(pagers: set[Lender]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # In one order, or two threads with two managers could each wait for the other.
         for pager in sorted(pagers, key=id):

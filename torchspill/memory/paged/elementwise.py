@@ -14,9 +14,9 @@ from torchspill.errors import TorchspillError
 from torchspill.memory.paged.kernels import Operand, Paged, Pinned, run_kernel
 from torchspill.memory.paged.op_facts import Call, facts_of
 from torchspill.memory.paged.slicing import fused_slices, slices
-from torchspill.memory.paged.storage import SMALLEST_PAGED_BYTES, Span, temporary_of
 from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, temporary_of
 
 _SMALLEST_DIRECT_RESULT = 256 * KIB
 
@@ -148,7 +148,7 @@ def slice_ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterato
 
 def run_slice(call: Call, operands: Sequence[Operand], start: int, stop: int) -> Any:
     parts = [o._replace(layout=o.layout.flat(start, stop)) if o.layout.shape else o for o in operands]
-    with Pinned(call.facts.name, [Span(p.storage, *p.layout.byte_range(), p.mode) for p in parts]) as pinned:
+    with Pinned(call.facts.name, [(p.storage, *p.layout.byte_range(), p.mode) for p in parts]) as pinned:
         reals = {id(part.wrapper): part.layout.over(pinned.real(part.storage)) for part in parts}
 
         def cut(tensor: Tensor) -> Tensor:
@@ -176,5 +176,5 @@ def fill(result: Paged | Tensor, start: int, stop: int, values: Tensor) -> None:
         Layout.of(result).flat(start, stop).over(result.untyped_storage()).copy_(values)
         return
     part = result.layout.flat(start, stop)
-    with Pinned("result", [Span(result.storage, *part.byte_range(), Mode.OVERWRITE)]) as pinned:
+    with Pinned("result", [(result.storage, *part.byte_range(), Mode.OVERWRITE)]) as pinned:
         part.over(pinned.real(result.storage)).copy_(values)

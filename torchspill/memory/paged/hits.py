@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from torchspill import _torch as private
+from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.op_facts import OpFacts
-from torchspill.memory.paged.storage import PagedStorage, storage_of
 from torchspill.memory.stateful.blocks import Kind
+from torchspill.memory.stateful.storage import PagedStorage
 
 MISS: Any = object()
 _linear, _alias = (private.kernel_of(op.default) for op in (torch.ops.aten.linear, torch.ops.aten.alias))

@@ -9,9 +9,11 @@ from torch import Tensor, UntypedStorage
 from torchspill import _gpu
 from torchspill import _torch as private
 from torchspill.memory.paged.op_facts import Call, Route, map_tensors
-from torchspill.memory.paged.storage import PagedStorage, Pager, Pin, Span
+from torchspill.memory.pager.leases import Lease, Span
+from torchspill.memory.pager.pager import Pager
 from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import PagedStorage
 
 
 class Operand(NamedTuple):
@@ -36,26 +38,26 @@ class Pinned:
     def __init__(self, op: str, spans: Sequence[Span]) -> None:
         self._op = op
         self._spans = spans
-        self.pins: dict[Pager, Pin] = {}
+        self.leases: dict[Pager, Lease] = {}
 
     def __enter__(self) -> "Pinned":
         try:
             by_pager: dict[Pager, list[Span]] = {}
             for span in self._spans:
-                by_pager.setdefault(span.storage.pager, []).append(span)
+                by_pager.setdefault(span[0].pager, []).append(span)
             for pager, spans in by_pager.items():
-                self.pins[pager] = pager.pin(self._op, spans)
+                self.leases[pager] = pager.lease(self._op, spans)
         except BaseException as error:
             self.__exit__(type(error))
             raise
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        for pager, pin in self.pins.items():
-            pager.unpin(pin, error_type is None)
+        for pager, lease in self.leases.items():
+            pager.leases.let_go(lease, error_type is None)
 
     def real(self, storage: PagedStorage) -> UntypedStorage:
-        return self.pins[storage.pager].storages[storage]
+        return self.leases[storage.pager].storages[storage]
 
 
 def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
@@ -82,12 +84,12 @@ def _run_whole(call: Call, operands: Sequence[Operand]) -> Any:
         if call.facts.has_out and mode is not Mode.READ:
             # A kernel may grow its output as far as the real storage reaches.
             stop = max(other.layout.byte_range()[1] for other in operands if other.storage is storage)
-        spans.append(Span(storage, start, stop, mode))
+        spans.append((storage, start, stop, mode))
     with Pinned(call.facts.name, spans) as pinned:
         result = _run_on_real_bytes(call, operands, pinned)
         if call.facts.route is Route.COLLECTIVE:
-            for pin in pinned.pins.values():
-                pin.work, pin.can_wait = private.unbox_work(result), not call.facts.point_to_point
+            for lease in pinned.leases.values():
+                lease.work, lease.can_wait = private.unbox_work(result), not call.facts.point_to_point
     return result
 
 

@@ -16,9 +16,9 @@ from torchspill.memory.paged import kernels
 from torchspill.memory.paged.circumstances import Circumstances
 from torchspill.memory.paged.kernels import Operand
 from torchspill.memory.paged.op_facts import Call, OpFacts, map_tensors
-from torchspill.memory.paged.storage import PagedStorage
 from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import PagedStorage
 
 _QUESTIONS_KEPT = 4
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch as private
-from torchspill.memory.paged.storage import Pager, lead_of, storage_of
+from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.tensor import PagedTensor, wrap
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import lead_of
 
 
 class PagedParameter(PagedTensor, nn.Parameter):  # type: ignore[misc]
@@ -80,7 +81,7 @@ def page_gradient(parameter: Tensor) -> None:
         page_gradient_as(parameter, owner.pager, Label(Kind.GRADIENT, name, ("gradient", role)))
 
 
-def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
+def page_gradient_as(parameter: Tensor, pager: Lender, label: Label) -> None:
     # A gradient that requires grad is part of a graph for second derivatives, and must stay in it.
     if (whole := parameter.grad) is None or whole.requires_grad or private.is_making_a_graph():
         return
@@ -102,7 +103,7 @@ def page_gradient_as(parameter: Tensor, pager: Pager, label: Label) -> None:
             private.set_local_part(whole, paged)
 
 
-def _move(gradient: Tensor, pager: Pager, label: Label, cut_out: bool) -> Tensor:
+def _move(gradient: Tensor, pager: Lender, label: Label, cut_out: bool) -> Tensor:
     layout = Layout.of(gradient)
     with pager.exclusive():
         pager.prepare()
@@ -116,7 +117,7 @@ def _move(gradient: Tensor, pager: Pager, label: Label, cut_out: bool) -> Tensor
             return wrap(storage, layout._replace(offset=0)).copy_(gradient)
 
 
-def _can_take(pager: Pager, gradient: Tensor) -> bool:
+def _can_take(pager: Lender, gradient: Tensor) -> bool:
     return not pager.closed and (gradient.is_cpu or pager.already_serves(gradient.device))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,10 @@ from torch import Tensor, UntypedStorage
 from torchspill import _torch as private
 from torchspill.errors import TorchspillError
 from torchspill.memory.paged.dispatch import Dispatcher
-from torchspill.memory.paged.storage import PagedStorage, storage_of
+from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.stateful.blocks import Kind
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import PagedStorage
 
 _OWN_ATTRIBUTES = ("_exportable", "_is_derived", "_lent_memory", "_is_param")
 # They find ties by address, over a whole model, which the GPU may have no room for.
@@ -102,9 +102,7 @@ class PagedTensor(Tensor):
             real = storage.pager.share(storage, on_disk=_wants_a_window(storage))
             # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
             if storage.ordinary is not None and not (storage.pager.closed or storage.lives_in_its_window()):
-                storage.reals = storage.reals and {}  # So that the next op is noticed.
-                storage.addressed_by = storage.addressed_by or weakref.WeakValueDictionary()
-                storage.addressed_by[id(self)] = self
+                storage.note_addressed_by(self)
             return real
 
     @property

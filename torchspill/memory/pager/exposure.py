@@ -6,21 +6,21 @@ import weakref
 from torch import UntypedStorage
 
 from torchspill import _torch as private
-from torchspill.memory.paged.storage import PagedStorage, lead_of
 from torchspill.memory.pager.copier import Copier, copy_bytes
-from torchspill.memory.pager.gpu_mover import frames_of
-from torchspill.memory.pager.mover import Mover
-from torchspill.memory.pager.pins import Pins
-from torchspill.memory.stateful.blocks import Backing
+from torchspill.memory.pager.gpu import frames_of
+from torchspill.memory.pager.leases import Leases
+from torchspill.memory.pager.ram import RamCache
+from torchspill.memory.stateful.blocks import Backing, Place
+from torchspill.memory.stateful.storage import PagedStorage, lead_of
 from torchspill.memory.tiers.window import Window
 
 
 class Exposure:
     """Callers hold the pager's lock, and have run the storage's deferred ops."""
 
-    def __init__(self, mover: Mover, pins: Pins, copier: Copier) -> None:
-        self._mover = mover
-        self._pins = pins
+    def __init__(self, ram: RamCache, leases: Leases, copier: Copier) -> None:
+        self._ram = ram
+        self._leases = leases
         self._copier = copier
         self._shown: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         # Savers find ties by address, so even a stale copy is kept, or the next could take its place.
@@ -28,26 +28,28 @@ class Exposure:
 
     def window(self, storage: PagedStorage) -> UntypedStorage:
         """A CPU storage, even of a tensor on a GPU. It raises if the disk has no room."""
-        if storage.backing.exposed and storage.backing in self._host_copies:
+        if storage.place is Place.MAPPED and storage.backing in self._host_copies:
             return self._host_copies[storage.backing]
         backing = storage.backing
         self._host_copies.pop(backing, None)
-        mover = self._mover
+        ram = self._ram
         for frame in frames_of(storage.blocks):
-            assert self._pins.gpu is not None
-            self._pins.gpu.evict(frame)
+            assert self._leases.gpu is not None
+            self._leases.gpu.evict(frame)
         for block in storage.blocks:
-            mover.check_on_disk(block)
+            ram.check_on_disk(block)
         for block in storage.blocks:
-            if block.tier != mover.disk.name:
-                if block.is_null():
-                    mover.fetch(block, read=True)
-                    mover.residents.mark_used(block)
-                block.dirty |= not block.stored and block.transfer is None
-                mover.evict(block)
+            is_in_the_spill_file = block.copy is not None and block.copy == ram.spill_copy(block)
+            if not (block.is_in_ram or is_in_the_spill_file):
+                ram.fetch(block, read=True)
+                ram.residents.mark_used(block)
+            if block.is_in_ram:
+                block.dirty |= not (is_in_the_spill_file or (block.transfer and block.transfer.is_write))
+                ram.evict(block)
         for block in storage.blocks:
-            mover.settle(block)
-        _window_of(backing).show(mover.disk_region(backing))
+            ram.settle(block)
+        _window_of(backing).show(ram.disk_region(backing))
+        storage.map()
         return self._give_out(storage)
 
     def window_in_place(self, storage: PagedStorage) -> UntypedStorage:
@@ -62,26 +64,25 @@ class Exposure:
         return self._give_out(storage)
 
     def _give_out(self, storage: PagedStorage) -> UntypedStorage:
-        storage.backing.exposed = True
         self._shown.add(storage)
         return storage.window_storage()
 
     def host_copy(self, storage: PagedStorage) -> UntypedStorage:
-        """For a storage on a GPU, in place of a window. It is current while the backing is ``exposed``."""
+        """For a storage on a GPU, in place of a window. It is current while the storage is MAPPED."""
         copy = UntypedStorage(storage.nbytes, device=private.CPU)
         for block, first, last in storage.parts(0, storage.nbytes):
             if block.frame is not None and block in block.frame.filled:
                 copy[first:last].copy_(self._copier.copy_out(storage, first, last))
             else:
-                self._mover.copy_out(block, first, last, copy.data_ptr() + first)
-        storage.backing.exposed = True
+                self._ram.copy_out(block, first, last, copy.data_ptr() + first)
+        storage.map()
         self._host_copies[storage.backing] = copy
         return copy
 
     def forget(self, backing: Backing) -> None:
         """Its blocks are about to be freed."""
         self._host_copies.pop(backing, None)
-        backing.exposed = False
+        backing.unmap()
         if not backing.alive:
             backing.window = None
         elif backing.window is not None and backing.window.region is not None:

@@ -16,10 +16,10 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
 from torchspill._libc import PAGE
-from torchspill.memory.paged.storage import PagedStorage
 from torchspill.memory.stateful import Ledger, TensorState
-from torchspill.memory.stateful.blocks import Kind
+from torchspill.memory.stateful.blocks import Kind, Place
 from torchspill.memory.stateful.layout import Layout
+from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.host import HostTier
 
 
@@ -63,15 +63,14 @@ class InPlace:
     def add(self, storage: PagedStorage) -> None:
         assert storage.ordinary is not None
         key, nbytes = private.storage_id(storage.ordinary), storage.backing.padded_bytes
-        storage.reals, storage.counted = {}, (key, nbytes, kind := storage.backing.label.kind)
+        storage.enter_place((key, nbytes, kind := storage.backing.label.kind))
         self.storages[key] = weakref.ref(storage)
         self._bytes_by_kind[kind] += nbytes
         self.charge(nbytes)
 
     def remove(self, storage: PagedStorage) -> None:
-        if storage.reals is not None:
-            storage.reals.clear()
-            storage.reals = None
+        if storage.backing.place is Place.IN_PLACE:
+            storage.leave_place()
             key, nbytes, kind = storage.counted
             del self.storages[key]
             self._bytes_by_kind[kind] -= nbytes
@@ -87,7 +86,7 @@ class InPlace:
             self.add(storage)
 
     def note_kind(self, storage: PagedStorage) -> None:
-        if storage.reals is not None and storage.counted[2] is not storage.label.kind:
+        if storage.place is Place.IN_PLACE and storage.counted[2] is not storage.label.kind:
             self.remove(storage)
             self.add(storage)
 

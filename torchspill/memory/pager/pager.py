@@ -1,161 +1,403 @@
-"""The pager: a keeper that also gives values out, to savers and aliases, and gives tensors back.
+"""Takes storages in, keeps them within the limits, and lends their bytes to ops."""
 
-It implements the protocol in paged/storage.py, whose note says where a storage's values can be.
-"""
-
+import os
+import time
+import warnings
 import weakref
-from contextlib import suppress
+from collections import deque
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
-from torch import UntypedStorage
+import torch
+from torch import Tensor, UntypedStorage
 
-from torchspill import _gpu
+from torchspill import _gpu, _libc
 from torchspill import _torch as private
+from torchspill._libc import PAGE
+from torchspill._sizes import MIB
 from torchspill.errors import TorchspillError
-from torchspill.memory.paged.deferral import DeferredOp
-from torchspill.memory.paged.norms import Norms
-from torchspill.memory.paged.storage import PagedStorage, Span
-from torchspill.memory.pager.keeper import Keeper
-from torchspill.memory.stateful.blocks import Block, Mode
+from torchspill.memory.options import Options
+from torchspill.memory.pager.allocator import Allocator
+from torchspill.memory.pager.copier import Copier
+from torchspill.memory.pager.exclusion import Exclusion
+from torchspill.memory.pager.exposure import Exposure
+from torchspill.memory.pager.gpu import GpuCache
+from torchspill.memory.pager.gpu_room import GpuRoom
+from torchspill.memory.pager.host_room import HostRoom
+from torchspill.memory.pager.in_place import Activation, InPlace
+from torchspill.memory.pager.leases import Lease, Leases, Span
+from torchspill.memory.pager.ram import RamCache
+from torchspill.memory.pager.shared import SharedStorages
+from torchspill.memory.pager.timeline import Timeline
+from torchspill.memory.schedule.forecast import Forecast
+from torchspill.memory.stateful import Ledger
+from torchspill.memory.stateful.blocks import Backing, Block, Kind, Label, Mode, Place
+from torchspill.memory.stateful.storage import PagedStorage, empty_storage, lead_of
+from torchspill.memory.tiers.disk import DiskTier
+from torchspill.memory.tiers.pinned import PinnedPool
+
+_LARGEST_BLOCK = 64 * MIB
+# A slice of a fused optimizer step may straddle two blocks in each of five tensors.
+_BLOCKS_IN_A_BUDGET = 16
+_SECONDS_BETWEEN_CHECKS_IN_PLACE = 0.01
+ACTIVATION = Label(Kind.ACTIVATION, "the forward pass")
+_BORROWED = (
+    "A tensor that borrows its memory, as torch.from_numpy's do, is being paged. It and the array will no "
+    "longer see each other's writes. To keep them linked, take the array from the tensor: tensor.numpy(). "
+    "To silence this, clone() the tensor first."
+)
 
 
-class Pager(Keeper):
-    # --- Deferred ops ---
+def block_bytes_for(limit: int) -> int:
+    """A power of two, so that slices of any dtype end where blocks do."""
+    return min(1 << max(limit // _BLOCKS_IN_A_BUDGET, PAGE).bit_length() - 1, _LARGEST_BLOCK)
 
-    def catch_up(self, storage: PagedStorage) -> None:
-        """Runs the storage's deferred ops. If there is no room, then outside the budget, so saving works."""
-        try:
-            self.deferrals.catch_up([storage])
-        except TorchspillError:
-            self._adoption_failed = True
-            self.deferrals.catch_up([storage], before_each=self._make_operands_ordinary)
 
-    def catch_up_all(self) -> None:
-        # Weakly, so that each gradient goes as soon as its update has run.
-        for reference in [weakref.ref(storage) for storage in self.storages] if self.deferrals else ():
-            if (storage := reference()) is not None:
-                self.catch_up(storage)
+class Pager:
+    """Storages keep their pager alive, and it refers to them only weakly. Callers hold ``exclusive()``."""
 
-    def _make_operands_ordinary(self, op: DeferredOp) -> None:
-        for storage in op.storages():
-            if storage.ordinary is None:
-                self.make_ordinary(storage, self._copy_out(storage, 0, storage.nbytes))
+    def __init__(self, options: Options, disk: DiskTier, allocator: Allocator) -> None:
+        self._options = options
+        self._room = HostRoom(options, allocator)
+        limit = self._room.limit
+        self.block_bytes = block_bytes_for(min(limit, options.gpu_budget or limit))
+        self.closed = False
+        self.in_forward = False
+        self.ledger = Ledger()
+        self.forecast = Forecast()
+        self.ram = RamCache(disk, self.forecast, limit, self.block_bytes, options.eviction)
+        self.allocator = allocator
+        self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
+        self.shared = SharedStorages()
+        self.in_place = InPlace(limit, self.ledger, self.ram.host)
+        self._next_check = 0.0
+        self.leases = Leases(self.ram, self.forecast)
+        self.timeline = Timeline(self.ram, self.leases, self.in_place, self.storages)
+        self._copier = Copier(self.ram, self.leases)
+        self._exposure = Exposure(self.ram, self.leases, self._copier)
+        self._dead: deque[tuple[Backing, list[Block]]] = deque()
+        self._adoption_failed = False
+        self._lock = Exclusion()
+        # The same lock, with no signal held back, which is enough for counting what is in place.
+        self.counting = self._lock.without_holding_signals
+        self._pid = os.getpid()
+        if options.gpu is not None:
+            self.serves(options.gpu)
 
-    # --- Giving values out ---
+    @property
+    def in_own_process(self) -> bool:
+        return os.getpid() == self._pid
 
-    def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        self.deferrals.catch_up([storage])
-        storage.check_alive()
-        return _gpu.retry_out_of_memory(lambda: self._copier.read(storage, start, stop), self.relieve_gpu)
+    def exclusive(self) -> AbstractContextManager[Any]:
+        if not self.in_own_process and not self.closed:
+            raise TorchspillError(
+                "A paged tensor was used in a forked process, such as a DataLoader worker, where its values "
+                "are not. Use it in the process that manages it, or give the worker an ordinary copy."
+            )
+        return self._lock
 
-    def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        self.catch_up(storage)
-        if not self.closed:
-            self._check_unmanaged()  # A saver makes one copy after another, with no op between.
-        return self._copy_out(storage, start, stop)
+    # --- The GPU ---
 
-    def _copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        storage.check_alive()
-        return self._copier.copy_out(storage, start, stop)
+    @property
+    def gpu(self) -> GpuCache | None:
+        return self.leases.gpu
 
-    def share(self, storage: PagedStorage, *, on_disk: bool) -> UntypedStorage:
-        storage.check_alive()
-        self.catch_up(storage)
-        storage.backing.norms = None
+    def serves(self, device: torch.device) -> bool:
+        """Whether it can page a tensor on this device. It takes the first GPU that it is asked about."""
+        if self.gpu is None and _gpu.is_gpu(device) and not self.closed:
+            self.start_moving()
+            options, gpu = self._options, _gpu.Gpu(device)
+            room = GpuRoom(gpu, options.policy, options.gpu_budget)
+            self.ram.pinned = PinnedPool(self.ram.host, gpu, self.block_bytes)
+            self.leases.gpu = GpuCache(gpu, room, self.ram, self.forecast, self.ledger, options.eviction)
+            self._room.note_gpu()
+            self.ram.limit = self._room.limit
+        return self.already_serves(device)
+
+    def already_serves(self, device: torch.device) -> bool:
+        return device == private.CPU or (self.gpu is not None and device == self.gpu.gpu.device)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self.ram.pinned_bytes + (0 if self.gpu is None else self.gpu.pinned_bytes)
+
+    def relieve_gpu(self) -> bool:
+        """Evicts, after an out-of-memory error. False if nothing could go."""
         self.tidy()
-        if on_disk and not self._adoption_failed:
-            with suppress(TorchspillError):  # On a full disk, the ordinary storage serves.
+        return self.gpu is not None and self.gpu.relieve()
+
+    def _free(self, backing: Backing, blocks: list[Block]) -> None:
+        self._exposure.forget(backing)
+        if self.gpu is not None:
+            self.gpu.free(blocks)
+        self.ram.free(backing, blocks)
+
+    # --- While everything fits. See Note [In place]. ---
+
+    def note_hit(self, result_bytes: int) -> bool:
+        """Whether an op may run in place, and keep results of this size. It needs no lock."""
+        if time.monotonic() > self._next_check or os.getpid() != self._pid:
+            with self.exclusive():
+                self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS_IN_PLACE
+                self.timeline.tick()
+                self.prepare()
+        if not self.in_place.has_room_for(result_bytes):
+            return False
+        self.forecast.steps_seen += 1
+        return True
+
+    def keep_in_place(self, tensor: Tensor, label: Label) -> PagedStorage | None:
+        """Like ``adopt``, for a new tensor, if there is room to leave it where it is. It needs no lock."""
+        ordinary = tensor.untyped_storage()
+        with self.counting:
+            if not (tensor.is_cpu and ordinary.resizable() and self.in_place.has_room_for(ordinary.nbytes())):
+                return None
+            if (storage := self.in_place.find(ordinary) or self.shared.find(ordinary)) is None:
+                storage = PagedStorage(self, self._forget, Backing(label, ordinary.nbytes()), ordinary)
+                self.storages.add(storage)
+                self.in_place.add(storage)
+                storage.cache(tensor)
+            return storage
+
+    def start_moving(self) -> None:
+        """Takes everything that is in place into blocks, as far as aliases allow."""
+        in_place = self.in_place
+        if not in_place.is_active:
+            return
+        in_place.end()
+        self.allocator.trim()
+        try:
+            for activation in in_place.live_activations():
+                storage = self.page_activation(activation)
                 self.page_if_unshared(storage)
-        if storage.reals is not None:
-            if not on_disk:
-                self._leave_place(storage)  # It comes back by itself, once it has been looked at again.
-            elif (window := self._window_in_place(storage)) is not None:
-                return window
-        for real in (storage.resident, storage.outside(), self.pins.loans.lent(storage)):
-            if real is not None:
-                return real
-        if storage.is_pinned():
-            # Someone is using this very memory, so the values cannot move.
-            pin = self.pin("share", [Span(storage, 0, storage.nbytes, Mode.WRITE)])
-            real = pin.storages[storage]
-            self.unpin(pin, succeeded=True)
-            return real
-        if on_disk:
-            try:
-                return self._exposure.window(storage)
-            except TorchspillError:
-                self._adoption_failed = True  # A full disk must not stop the user from saving to another one.
-            if storage.on_gpu:
-                return self._exposure.host_copy(storage)
-        self.make_ordinary(storage, self.copy_out(storage, 0, storage.nbytes))
-        assert storage.ordinary is not None
-        return storage.ordinary
-
-    def _window_in_place(self, storage: PagedStorage) -> UntypedStorage | None:
-        """None if an alias holds it where it is."""
-        if not storage.lives_in_its_window():
-            for activation in self.in_place.live_activations():
-                if activation.owner is storage:
-                    activation.hand_to(storage)
-            self.allocator.note_freed(storage.nbytes)
-        with self.in_place.taken_out(storage):
-            if storage.lives_in_its_window() or not storage.is_aliased():
-                return self._exposure.window_in_place(storage)
-        return None
-
-    def resizable(self, storage: PagedStorage) -> UntypedStorage:
-        storage.addressed_by = None
-        if storage.reals is not None:
-            self._leave_place(storage)
-        if storage.ordinary is not None and not (
-            storage.ordinary.resizable() or storage.stays_shared or storage.is_aliased()
-        ):
-            self.shared.remove(private.storage_id(storage.ordinary))
-            storage.ordinary = self._copier.copy_out(storage, 0, storage.nbytes)
-            self._share(storage)
-            if storage.backing.window is not None:
-                storage.backing.window.clear()
-        return self.share(storage, on_disk=False)
-
-    def note_size(self, storage: PagedStorage) -> None:
-        if storage.ordinary is not None and storage.nbytes != storage.ordinary.nbytes():
-            storage.backing.nbytes = storage.ordinary.nbytes()
-            if storage.reals is not None:
+            for storage in in_place.live_storages():
                 self._leave_place(storage)
                 self.page_if_unshared(storage)
+        finally:  # After a disk's error, the rest wait as shared storages do.
+            for activation in in_place.live_activations():
+                self.page_activation(activation)
+            for storage in in_place.live_storages():
+                self._leave_place(storage)
 
-    def make_ordinary(self, storage: PagedStorage, values: UntypedStorage) -> None:
-        blocks, storage.blocks, storage.ordinary = storage.blocks, [], values
-        self._free_beneath_a_saver(storage, blocks)
+    def page_activation(self, activation: Activation) -> PagedStorage:
+        storage = self.adopt(activation.tensors[0].untyped_storage(), ACTIVATION)
+        for tensor in activation.tensors:
+            self.shared.note_saved(storage, tensor.nbytes)
+        activation.hand_to(storage)
+        return storage
+
+    def _leave_place(self, storage: PagedStorage) -> None:
+        self.in_place.remove(storage)
+        self.relabel(storage, storage.label)  # It may have had no role.
         self._share(storage)
 
-    def _free_beneath_a_saver(self, storage: PagedStorage, blocks: list[Block]) -> None:
-        """A window that is still held keeps its values, and is no longer the storage's."""
-        backing = storage.backing
-        if storage.held_window() is not None:
-            backing.window = None
-            storage.drop_window_storage()
-        self._free(backing, blocks)
+    # --- Between ops ---
 
-    # --- Closing ---
-
-    def discard(self, storage: PagedStorage) -> None:
-        self._free_beneath_a_saver(storage, storage.blocks)
+    def _forget(self, storage: PagedStorage) -> None:
+        """Queues a dead storage to be freed. Safe on any thread, at any moment."""
         self.in_place.remove(storage)
-        storage.backing.alive = False
-        if (anchor := storage.anchor()) is not None:
-            anchor.last = None
-        storage.blocks, storage.ordinary = [], None
+        if storage.blocks:
+            self._dead.append((storage.backing, storage.blocks))
+        storage.drop()
 
-    def close(self) -> None:
-        """Every storage has been made ordinary, or discarded."""
+    def tidy(self) -> None:
+        """Frees what has died, and ends the leases that are over. It cannot fail."""
+        self.in_place.book()
+        if self.leases.outstanding:
+            self.leases.collect()
+        while self._dead:
+            backing, blocks = self._dead.popleft()
+            self._free(backing, blocks)
+            # Scheduling deaths keeps what is about to die from being written out first.
+            self.leases.observe("free", dict.fromkeys(blocks, Mode.FREE))
+
+    def prepare(self) -> None:
+        """Does the work that has come up since the last op, and raises the errors of background threads."""
+        if self.closed:
+            return
         self.tidy()
-        self.in_place.end()
-        for storage in self.in_place.live_storages():
-            self.in_place.remove(storage)
-        self.closed = True
-        self.forecast.clear()
-        self.norms = Norms()
+        self.ram.settle_finished()
+        # Retrying before each op would keep the user from reading what is still in memory.
+        if not self._adoption_failed:
+            for storage in self.shared.some():
+                self.page_if_unshared(storage)
+        self._check_unmanaged()
+
+    def _check_unmanaged(self) -> None:
+        self._count_shared()
         if self.gpu is not None:
-            self.gpu.close()
-        self.mover.close()
-        self.allocator.close()
+            self.gpu.room.measure_unmanaged()
+            self.gpu.shrink_to_fit()
+        in_place = self.in_place
+        # What was in place and has been freed is kept for the next step, as the pool of blocks is.
+        managed = in_place.peak_bytes if in_place.is_active else in_place.nbytes + self.ram.host.used_bytes
+        if self._room.measure_unmanaged(managed + self.ram.made_room_for):
+            self.ram.limit = self._room.limit
+        in_place.limit = self.ram.limit - self.ram.made_room_for
+        if in_place.nbytes > in_place.limit:
+            self.start_moving()
+
+    def _count_shared(self) -> None:
+        self.ram.held_elsewhere = self.shared.activation_bytes[False]
+        if self.gpu is not None:
+            self.gpu.held_elsewhere = self.shared.activation_bytes[True]
+
+    def page_all_unshared(self) -> None:
+        self._adoption_failed = False
+        self.prepare()
+        for storage in self.shared:
+            self.page_if_unshared(storage)
+
+    def begin_pass(self, kind: Hashable, trains: bool, *, behind: bool = False) -> None:
+        self._exposure.end()
+        self.in_place.passes += 1
+        self.tidy()
+        self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)
+        if self.gpu is not None and self.forecast.passes:
+            self.gpu.room.note_whole_step()
+        self.timeline.begin_pass(self.forecast.updated, trains)
+        self.forecast.begin_pass(kind, trains, behind)
+        on_gpu = 0 if self.gpu is None else self.gpu.room.kept
+        self.ram.outlook.begin_pass(self.ram.limit, on_gpu)
+        if self.gpu is not None:
+            self.gpu.outlook.begin_pass(on_gpu)
+        self.leases.reorder()
+
+    def measure_anew(self) -> None:
+        self.allocator.restart()
+        self._check_unmanaged()
+
+    # --- Deferred ops ---
+
+    def is_spilling(self) -> bool:
+        """Whether a model has run, and some blocks have had to leave the device that computes."""
+        spills = self.ledger.total(self.ram.disk.name) > 0 if self.gpu is None else self.gpu.is_spilling
+        return self.forecast.passes > 0 and spills
+
+    def note_write(self, storage: PagedStorage) -> None:
+        """The program has changed the storage, whether or not the op has run."""
+        self.forecast.note_write(storage.label)
+
+    # --- Lending ---
+
+    def lease(self, op: str, spans: Sequence[Span]) -> Lease:
+        """It runs no deferred op. ``leases.let_go`` ends it."""
+        self.timeline.tick()
+        return self.leases.take(op, spans)
+
+    def limit_on(self, device: torch.device) -> int:
+        return self.ram.limit if self.gpu is None or device == private.CPU else self.gpu.room.limit
+
+    def has_room_for(self, nbytes: int, device: torch.device) -> bool:
+        """Whether a storage of this size could be pinned, with room left for ops to run beside it."""
+        return nbytes <= self.limit_on(device) // 4
+
+    # --- Taking storages in ---
+
+    def create(
+        self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
+    ) -> PagedStorage:
+        """A storage of zeros."""
+        if self.closed or not nbytes or self.in_place.has_room_for(lead + nbytes):
+            with private.without_dispatch():
+                zeros = empty_storage(nbytes, lead, device).fill_(0)  # type: ignore[attr-defined]
+            storage = self.adopt(zeros, label)
+            del zeros
+            self.page_if_unshared(storage)
+            return storage
+        self.start_moving()
+        storage = self._register(PagedStorage(self, self._forget, Backing(label, nbytes, lead, device)))
+        storage.move_to_blocks(self._new_blocks(storage.backing))
+        return storage
+
+    def clear(self, storage: PagedStorage) -> None:
+        """Makes a storage zeros again, by dropping its blocks' contents."""
+        self._free(storage.backing, storage.blocks)
+        self.leases.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
+
+    def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
+        """Takes an ordinary storage, to be paged once no other tensor shares it."""
+        adopted = getattr(storage, "paged", None) or self.shared.find(storage) or self.in_place.find(storage)
+        if adopted is None:
+            backing = Backing(label, storage.nbytes(), 0, storage.device)
+            adopted = self._register(PagedStorage(self, self._forget, backing, storage))
+            self._share(adopted)
+            if backing.on_gpu:
+                # What torch did not allocate cannot be freed by dropping it.
+                adopted.stays_shared = not (storage.resizable() or hasattr(storage, "owner"))
+            elif label.kind not in (Kind.ACTIVATION, Kind.TEMPORARY) and private.borrows_its_memory(storage):
+                adopted.stays_shared, from_a_file = _libc.mapping_at(storage.data_ptr())
+                if not (adopted.stays_shared or from_a_file):
+                    warnings.warn(_BORROWED, stacklevel=1)
+        return adopted
+
+    def _share(self, storage: PagedStorage) -> None:
+        if storage.on_gpu:
+            storage.backing.home = storage.backing.stream = _gpu.current_stream(storage.device)
+        self.shared.add(storage)
+
+    def relabel(self, storage: PagedStorage, label: Label) -> None:
+        self.forecast.roles.assign(storage, label)
+        self.in_place.note_kind(storage)
+
+    def _register(self, storage: PagedStorage) -> PagedStorage:
+        self.storages.add(storage)
+        self.forecast.roles.assign(storage, storage.label)
+        return storage
+
+    def _new_blocks(self, backing: Backing) -> list[Block]:
+        total, size = backing.padded_bytes, self.block_bytes
+        starts = enumerate(range(0, total, size))
+        return [
+            Block(backing, index, start, min(size, total - start), self.ledger) for index, start in starts
+        ]
+
+    def page_if_unshared(self, storage: PagedStorage) -> None:
+        if storage.ordinary is None or self.closed or storage.resident is not None or storage.stays_shared:
+            return
+        if storage.repointed is not None:
+            storage.recall()
+        if storage.place is Place.IN_PLACE or not 0 < storage.nbytes == storage.ordinary.nbytes():
+            return
+        if self.in_place.has_room_for(storage.nbytes):
+            self._leave_in_place(storage)
+            return
+        self.start_moving()
+        if storage.ordinary is None or storage.is_aliased():
+            return
+        ordinary, lives_in_its_window = storage.ordinary, storage.lives_in_its_window()
+        norms = self._norms_to_keep(storage)
+        self.note_write(storage)
+        storage.backing.lead = lead_of(ordinary.data_ptr(), storage.device)
+        blocks = self._new_blocks(storage.backing)
+        self.shared.remove(private.storage_id(ordinary))
+        self._count_shared()
+        try:
+            self._copier.fill(blocks, ordinary)
+        except BaseException:
+            self._adoption_failed = True
+            self._free(storage.backing, blocks)
+            self.shared.add(storage)
+            raise
+        storage.move_to_blocks(blocks)
+        storage.backing.norms = norms
+        del ordinary
+        if lives_in_its_window:
+            self._exposure.window(storage)  # Its address may still be in use.
+        self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
+
+    def _norms_to_keep(self, storage: PagedStorage) -> list[Any] | None:
+        """A last look at a storage's values, before they go into blocks."""
+        return None
+
+    def _leave_in_place(self, storage: PagedStorage) -> None:
+        """Memory that is borrowed, from a file that may change or from an array, is first made its own."""
+        assert storage.ordinary is not None
+        key = private.storage_id(storage.ordinary)
+        if private.borrows_its_memory(storage.ordinary):
+            if storage.is_aliased():
+                return
+            storage.ordinary = self._copier.copy_out(storage, 0, storage.nbytes)
+        self.shared.remove(key)
+        self.in_place.add(storage)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from torch import UntypedStorage
 
 from torchspill import _torch as private
-from torchspill.memory.paged.storage import PagedStorage
 from torchspill.memory.stateful.blocks import Kind
+from torchspill.memory.stateful.storage import PagedStorage
 
 _CHECKED_AT_EACH_END = 12
 

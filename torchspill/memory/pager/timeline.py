@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchspill.memory.paged.storage import PagedStorage
 from torchspill.memory.pager.in_place import InPlace
-from torchspill.memory.pager.mover import Mover
-from torchspill.memory.pager.pins import Pins
+from torchspill.memory.pager.leases import Leases
+from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.stateful.blocks import Frame, Kind
+from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.history import Interval
 
 # A sample walks over every block, so samples are this many times as far apart as one takes.
@@ -36,9 +36,11 @@ class Recording:
 class Timeline:
     """Callers hold the pager's lock."""
 
-    def __init__(self, mover: Mover, pins: Pins, in_place: InPlace, storages: Iterable[PagedStorage]) -> None:
-        self._mover = mover
-        self._pins = pins
+    def __init__(
+        self, ram: RamCache, leases: Leases, in_place: InPlace, storages: Iterable[PagedStorage]
+    ) -> None:
+        self._ram = ram
+        self._leases = leases
         self._in_place = in_place
         self._storages = storages
         self._samples: list[Sample] = []
@@ -59,8 +61,8 @@ class Timeline:
                 self._last_step = self._so_far()
             self._samples, self._spacing = self._samples[-1:] if was_training else [], _SPACING
             self._due = 0.0
-            self._mover.transfers.history.transfers.clear()
-            self._mover.transfers.history.stalls.clear()
+            self._ram.transfers.history.transfers.clear()
+            self._ram.transfers.history.stalls.clear()
 
     def last_step(self) -> Recording:
         """The last whole one or, if there is none, what has happened so far."""
@@ -69,25 +71,25 @@ class Timeline:
     def _so_far(self) -> Recording:
         for _ in range(1 if self._samples else 2):  # A chart needs two.
             self._take_sample()
-        history = self._mover.transfers.history
+        history = self._ram.transfers.history
         return Recording(list(self._samples), _copy_of(history.transfers), _copy_of(history.stalls))
 
     def _take_sample(self) -> None:
-        began, mover, gpu = time.perf_counter(), self._mover, self._pins.gpu
+        began, ram, gpu = time.perf_counter(), self._ram, self._leases.gpu
         cost_before = time.thread_time()
         held: Counter[tuple[str, Kind]] = Counter()
-        held.update({(mover.host.name, kind): n for kind, n in self._in_place.bytes_by_kind().items() if n})
+        held.update({(ram.host.name, kind): n for kind, n in self._in_place.bytes_by_kind().items() if n})
         for storage in () if self._in_place.is_active else self._storages:
             kind = storage.label.kind
             for block in storage.blocks:
                 if block.frame is not None:
                     held[Frame.TIER, kind] += block.size
-                if block.tier == mover.host.name:
-                    held[mover.host.name, kind] += block.size
-                if block.stored:
-                    held[mover.disk.name, kind] += block.size
+                if block.is_in_ram:
+                    held[ram.host.name, kind] += block.size
+                if block.copy is not None:
+                    held[ram.disk.name, kind] += block.size
         limits: dict[str, int | None] = {} if gpu is None else {Frame.TIER: gpu.room.limit}
-        limits |= {mover.host.name: mover.limit, mover.disk.name: mover.disk.budget}
+        limits |= {ram.host.name: ram.limit, ram.disk.name: ram.disk.budget}
         link = (0, 0) if gpu is None else (gpu.bytes_uploaded, gpu.bytes_downloaded)
         self._samples.append(Sample(began, held, limits, *link))
         if len(self._samples) > _MOST_SAMPLES:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from torchspill.memory.pager.pager import Pager
+from torchspill.memory.paged.lender import Lender
 from torchspill.memory.stateful.blocks import Kind
 
 
@@ -45,31 +45,31 @@ class Stats:
     direct_io: bool
 
 
-def collect_stats(pager: Pager) -> Stats:
-    mover = pager.mover
+def collect_stats(pager: Lender) -> Stats:
+    ram = pager.ram
     managed = dict.fromkeys((kind.value for kind in Kind), 0)
     for storage in () if pager.closed else pager.storages:
         managed[storage.label.kind.value] += pager.shared.counted_bytes(storage)
     managed[Kind.ACTIVATION.value] += 0 if pager.closed else pager.in_place.activation_bytes()
     shared = [*pager.shared, *pager.in_place.aliased_storages()]
     stats = Stats(
-        budget_bytes={mover.host.name: mover.limit, mover.disk.name: mover.disk.budget},
-        peak_bytes={tier.name: tier.peak_bytes for tier in (mover.host, mover.disk)},
-        used_bytes={tier.name: tier.used_bytes for tier in (mover.host, mover.disk)},
+        budget_bytes={ram.host.name: ram.limit, ram.disk.name: ram.disk.budget},
+        peak_bytes={tier.name: tier.peak_bytes for tier in (ram.host, ram.disk)},
+        used_bytes={tier.name: tier.used_bytes for tier in (ram.host, ram.disk)},
         managed_bytes=managed,
         pinned_bytes=pager.pinned_bytes,
         shared_bytes=0 if pager.closed else sum(map(pager.shared.counted_bytes, shared)),
         overhead_bytes=pager.allocator.peak_unmanaged,
-        bytes_read=mover.transfers.bytes_read,
-        bytes_written=mover.transfers.bytes_written,
-        stall_seconds=mover.transfers.stall_seconds,
-        stall_seconds_by_cause=dict(mover.transfers.history.stall_seconds),
+        bytes_read=ram.transfers.bytes_read,
+        bytes_written=ram.transfers.bytes_written,
+        stall_seconds=ram.transfers.stall_seconds,
+        stall_seconds_by_cause=dict(ram.transfers.history.stall_seconds),
         compute_steps=pager.forecast.steps_seen,
         compute_steps_foreseen=pager.forecast.steps_foreseen,
-        spill_dir=str(mover.disk.folder),
-        direct_io=mover.disk.direct,
+        spill_dir=str(ram.disk.folder),
+        direct_io=ram.disk.direct,
     )
-    if (gpu := pager.gpu) is None or mover.pinned is None:
+    if (gpu := pager.gpu) is None or ram.pinned is None:
         return stats
     return replace(
         stats,
@@ -78,6 +78,6 @@ def collect_stats(pager: Pager) -> Stats:
         used_bytes={"cuda": gpu.room.used_bytes, **stats.used_bytes},
         bytes_uploaded=gpu.bytes_uploaded,
         bytes_downloaded=gpu.bytes_downloaded,
-        page_locked_bytes=mover.pinned.nbytes,
+        page_locked_bytes=ram.pinned.nbytes,
         gpu_overhead_bytes=gpu.room.peak_unmanaged,
     )

@@ -11,11 +11,11 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torchspill.memory.paged.storage import PagedStorage
 from torchspill.memory.schedule.planner import Plan, make_plan
 from torchspill.memory.schedule.roles import Roles
 from torchspill.memory.schedule.schedule import Access, Schedule, Step
 from torchspill.memory.stateful.blocks import Block, Frame, Kind, Label, Mode
+from torchspill.memory.stateful.storage import PagedStorage
 
 _LONGEST_RECORDING = 300_000
 _KEYS_KEPT = 256

@@ -4,8 +4,8 @@ import itertools
 import weakref
 from collections.abc import Hashable
 
-from torchspill.memory.paged.storage import PagedStorage
 from torchspill.memory.stateful.blocks import Backing, Kind, Label
+from torchspill.memory.stateful.storage import PagedStorage
 
 _FLEETING = (Kind.ACTIVATION, Kind.TEMPORARY)
 

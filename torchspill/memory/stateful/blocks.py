@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,16 @@ class Mode(IntEnum):
     WRITE = 1
     OVERWRITE = 2
     FREE = 3
+
+
+class Place(Enum):
+    """The one state of a storage. See Note [Where the values are]."""
+
+    IN_PLACE = auto()
+    SHARED = auto()
+    BLOCKS = auto()
+    MAPPED = auto()
+    GONE = auto()
 
 
 class Kind(Enum):
@@ -69,6 +79,7 @@ class Backing:
     # The bytes of the regions that come before the storage's first. See Note [Alignment].
     lead: int = 0
     device: torch.device = private.CPU
+    place: Place = Place.BLOCKS
     # Of its ordinary memory on a GPU: the stream on which that was taken in, and the last to use it.
     home: Stream | None = None
     stream: Stream | None = None
@@ -77,15 +88,21 @@ class Backing:
     disk: DiskRegion | None = None
     blocks_in_memory: int = 0
     window: Window | None = None
-    # From when the window's address is given out until the next op. Raw writes may arrive through it.
-    exposed: bool = False
-    alive: bool = True
     # Norms that were taken ahead of time. Whatever may change the values drops them.
     norms: list[Any] | None = None
     on_gpu: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.on_gpu = self.device != private.CPU
+
+    def unmap(self) -> None:
+        """Its blocks are about to be used or freed, so the window no longer has the values."""
+        if self.place is Place.MAPPED:
+            self.place = Place.BLOCKS
+
+    @property
+    def alive(self) -> bool:
+        return self.place is not Place.GONE
 
     @property
     def padded_bytes(self) -> int:
@@ -95,6 +112,13 @@ class Backing:
     def address(self) -> int:
         """Of the storage's first byte, while any of its blocks is in memory."""
         return 0 if self.memory is None else self.memory.address + self.lead
+
+
+class FileCopy(NamedTuple):
+    """Where a block can be read from. Only a block's own part of the spill file is ever written."""
+
+    region: DiskRegion
+    offset: int
 
 
 class Block(StatefulTensor):
@@ -109,8 +133,10 @@ class Block(StatefulTensor):
         # The same range, as bytes of the storage: without the lead and the padding.
         self.byte_range = (max(start - backing.lead, 0), min(start + size - backing.lead, backing.nbytes))
         self.pins = 0
+        self.is_in_ram = False
+        # Whether what is in RAM is newer than the copy.
         self.dirty = False
-        self.stored = False
+        self.copy: FileCopy | None = None
         self.transfer: Transfer | None = None
         # For a GPU: its host memory, the last copy to or from that, and the frame that has room for it.
         self.pieces: list[Piece] = []
@@ -140,6 +166,10 @@ class Block(StatefulTensor):
 
     def place(self, tier: str) -> None:
         self._enter(TensorState.COMPUTE if self.pins else TensorState.HOLD, tier, self.size)
+
+    def enter(self, state: TensorState) -> None:
+        """``trans_state``, unchecked, for one that is not FREE."""
+        self._enter(state, self._tier, self._nbytes)
 
     def _required_payload(self, purpose: str) -> Tensor:
         raise StateError(f"{purpose}: a block's bytes are reached only through its paged tensor.")

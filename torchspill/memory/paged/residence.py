@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from torchspill.errors import TorchspillError
-from torchspill.memory.paged.storage import PagedStorage, Pin, Span, storage_of
-from torchspill.memory.pager.pager import Pager
-from torchspill.memory.pager.pins import show_to_forks
+from torchspill.memory.paged.lender import Lender, storage_of
+from torchspill.memory.pager.leases import Lease
 from torchspill.memory.stateful.blocks import Mode
+from torchspill.memory.stateful.storage import PagedStorage
 
 
 class Residence:
     """Each storage counts its holders, which may leave in any order and on any thread."""
 
-    def __init__(self, pager: Pager) -> None:
+    def __init__(self, pager: Lender) -> None:
         self._pager = pager
-        self._pins: dict[PagedStorage, Pin] = {}
+        self._leases: dict[PagedStorage, Lease] = {}
         self._holders: Counter[PagedStorage] = Counter()
 
     @contextmanager
@@ -30,7 +30,7 @@ class Residence:
         held: list[PagedStorage] = []
         try:
             with pager.exclusive():
-                self._bring_in([storage for storage in storages if storage not in self._pins])
+                self._bring_in([storage for storage in storages if storage not in self._leases])
                 self._holders.update(held := storages)
                 for wrapper in wrappers:
                     storage = storage_of(wrapper)
@@ -50,11 +50,11 @@ class Residence:
         if not all(pager.has_room_for(nbytes, storage.device) for storage in storages):
             pager.catch_up_all()
         pager.deferrals.catch_up(storages)
-        pin = pager.pin("resident()", [Span(s, 0, s.nbytes, Mode.WRITE) for s in storages])
-        show_to_forks(pin)
+        lease = pager.lease("resident()", [(s, 0, s.nbytes, Mode.WRITE) for s in storages])
+        lease.show_to_forks()
         for storage in storages:
             pager.note_write(storage)
-            self._pins[storage], storage.resident = pin.part_for(storage), pin.storages[storage]
+            self._leases[storage], storage.resident = lease.part_for(storage), lease.storages[storage]
 
     def _leave(self, storage: PagedStorage) -> None:
         self._holders[storage] -= 1
@@ -62,4 +62,4 @@ class Residence:
             del self._holders[storage]
             storage.resident = None
             storage.recall()
-            self._pager.unpin(self._pins.pop(storage), succeeded=True)
+            self._pager.leases.let_go(self._leases.pop(storage), succeeded=True)

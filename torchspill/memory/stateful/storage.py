@@ -1,18 +1,20 @@
-"""The storage behind paged tensors, and what it needs from the pager.
+"""The storage behind paged tensors.
 
 Note [Where the values are]
-A PagedStorage stands for one torch storage, and all of its views share it. Its values are in one place:
+A PagedStorage stands for one torch storage, and all of its views share it. Its ``place`` is one of:
 
-- *In place*, in the ordinary storage that it came in, while everything fits. See Note [In place].
-- In *blocks*, after that. Each block is FREE (never written: zeros), on disk, or in memory. A block in
-  memory is *dirty* when it is newer than its copy on disk. It is *pinned* (COMPUTE) while it is in use.
-- In an *ordinary* storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
+- IN_PLACE, in the ordinary storage that it came in, while everything fits. See Note [In place].
+- SHARED, in an ordinary storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
-- Behind its *window*, while someone holds the storage that a saver was given. A window has one address for
-  life. It shows the spill file or, for a storage that is in place, is its ordinary memory.
+- BLOCKS. Each block is FREE (never written: zeros), on disk, or in memory. A block in memory is *dirty* when
+  it is newer than its copy on disk. It is *pinned* (COMPUTE) while it is in use.
+- MAPPED, in blocks that are all on disk, from when a saver is given its *window* until the next op. Raw
+  writes may arrive through that, and ops use it while the saver holds it. A window has one address for life.
+  For a storage that is in place, it is the ordinary memory.
+- GONE, once it has died or been discarded.
 
 On a GPU, ops use *frames*, which cache blocks. A block that an op has written is only in its frame, until
-it is downloaded. A window then serves only the saver, until the next op.
+it is downloaded. A window then serves only the saver.
 
 Blocks may be behind the program by some deferred ops. See Note [Deferred ops].
 
@@ -23,10 +25,8 @@ CUDA chooses its kernels by alignment too, up to that of its allocator.
 """
 
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -34,12 +34,10 @@ from torch import Tensor, UntypedStorage
 from torchspill import _torch as private
 from torchspill._libc import PAGE
 from torchspill.errors import TorchspillError
-from torchspill.memory.stateful.blocks import Backing, Block, Frame, Kind, Label, Mode
+from torchspill.memory.stateful.blocks import Backing, Block, Kind, Label, Place
 from torchspill.memory.stateful.layout import Layout
 
-if TYPE_CHECKING:
-    from torchspill.memory.paged.deferral import Deferrals, DeferredOp
-    from torchspill.memory.paged.norms import Norms
+Owner = TypeVar("Owner")
 
 # Paging anything smaller than a page cannot save memory.
 SMALLEST_PAGED_BYTES = PAGE
@@ -58,16 +56,42 @@ class Anchor:
 
     def __init__(self, window: UntypedStorage | None) -> None:
         # The last op that was deferred on the storage.
-        self.last: DeferredOp | None = None
+        self.last: Any = None
         self.window = window
 
 
-class PagedStorage:
-    """See Note [Where the values are]."""
+class PagedStorage(Generic[Owner]):
+    """``pager`` is for the layers above. ``on_death`` may be called on any thread, at any moment."""
 
-    def __init__(self, pager: "Pager", backing: Backing, ordinary: UntypedStorage | None = None) -> None:
+    __slots__ = (
+        "__weakref__",
+        "_anchor",
+        "_on_death",
+        "_placeholder",
+        "_window",
+        "addressed_by",
+        "backing",
+        "blocks",
+        "counted",
+        "ordinary",
+        "pager",
+        "reals",
+        "repointed",
+        "resident",
+        "stays_shared",
+    )
+
+    def __init__(
+        self,
+        pager: Owner,
+        on_death: Callable[["PagedStorage"], None],
+        backing: Backing,
+        ordinary: UntypedStorage | None = None,
+    ) -> None:
         self.pager = pager
+        self._on_death = on_death
         self.backing = backing
+        backing.place = Place.BLOCKS if ordinary is None else Place.SHARED
         self.blocks: list[Block] = []
         self.ordinary = ordinary
         # While it is in place: ordinary tensors over it, by layout, and how it is counted.
@@ -85,7 +109,35 @@ class PagedStorage:
         self._window: weakref.ref[UntypedStorage] | None = None
 
     def __del__(self) -> None:
-        self.pager.forget(self)
+        self._on_death(self)
+
+    # --- Changes of place. The other is Backing.unmap. ---
+
+    def enter_place(self, counted: tuple[int, int, Kind]) -> None:
+        self.backing.place, self.counted, self.reals = Place.IN_PLACE, counted, {}
+
+    def leave_place(self) -> None:
+        assert self.reals is not None
+        self.reals.clear()
+        self.backing.place, self.reals = Place.SHARED, None
+
+    def move_to_blocks(self, blocks: list[Block]) -> None:
+        self.backing.place, self.blocks, self.ordinary = Place.BLOCKS, blocks, None
+
+    def move_to_ordinary(self, values: UntypedStorage) -> None:
+        self.backing.place, self.blocks, self.ordinary = Place.SHARED, [], values
+
+    def map(self) -> None:
+        self.backing.place = Place.MAPPED
+
+    def drop(self) -> None:
+        self.backing.place, self.blocks, self.ordinary = Place.GONE, [], None
+
+    # --- What it is ---
+
+    @property
+    def place(self) -> Place:
+        return self.backing.place
 
     @property
     def nbytes(self) -> int:
@@ -103,16 +155,20 @@ class PagedStorage:
     def on_gpu(self) -> bool:
         return self.backing.on_gpu
 
+    def blocks_over(self, start: int, stop: int) -> list[Block]:
+        """Those that hold some of bytes ``start`` to ``stop``."""
+        blocks, lead = self.blocks, self.backing.lead
+        if start == stop or len(blocks) < 2:
+            return [] if start == stop else blocks
+        return blocks[(lead + start) // blocks[0].size : (lead + stop - 1) // blocks[0].size + 1]
+
     def parts(self, start: int, stop: int) -> list[tuple[Block, int, int]]:
-        """Each block that holds some of bytes ``start`` to ``stop``, and which of them."""
-        if start == stop:
-            return []
-        first, last = ((self.backing.lead + at) // self.pager.block_bytes for at in (start, stop - 1))
-        blocks = self.blocks[first : last + 1]
+        """Each of ``blocks_over``, and which of the bytes it holds."""
+        blocks = self.blocks_over(start, stop)
         return [(b, max(start, b.byte_range[0]), min(stop, b.byte_range[1])) for b in blocks]
 
     def check_alive(self) -> None:
-        if not self.backing.alive:
+        if self.backing.place is Place.GONE:
             raise TorchspillError(
                 f"The {self.label} was dropped by manager.close(discard=True). "
                 "Use manager.close() to keep the values."
@@ -129,9 +185,8 @@ class PagedStorage:
 
     def outside(self) -> UntypedStorage | None:
         """The real storage, if the values are not in blocks."""
-        if self.ordinary is not None or self._window is None or self.on_gpu:
-            return self.ordinary
-        return self.held_window()
+        backing = self.backing
+        return self.held_window() if backing.place is Place.MAPPED and not backing.on_gpu else self.ordinary
 
     def is_aliased(self) -> bool:
         """Whether anything else may use its ordinary memory."""
@@ -143,7 +198,7 @@ class PagedStorage:
 
     def is_shared(self) -> bool:
         """Whether something keeps it from being paged."""
-        return self.ordinary is not None and (self.reals is None or self.is_aliased())
+        return self.place is Place.SHARED or (self.place is Place.IN_PLACE and self.is_aliased())
 
     def lives_in_its_window(self) -> bool:
         window = self.backing.window
@@ -189,7 +244,7 @@ class PagedStorage:
         return real
 
     def held_window(self) -> UntypedStorage | None:
-        if not self.backing.exposed or self._intact_window() is None:
+        if not (self.place is Place.MAPPED or self.lives_in_its_window()) or self._intact_window() is None:
             return None
         anchor = self.anchor()
         is_idle = (
@@ -217,9 +272,9 @@ class PagedStorage:
 
     def is_out_of_reach(self) -> bool:
         """Whether only ops can touch the values: no alias, saver or collective has their address."""
-        return (
-            self.outside() is None and self.repointed is None and self.backing.alive and not self.is_pinned()
-        )
+        place = self.backing.place
+        is_in_blocks = place is Place.BLOCKS or (place is Place.MAPPED and self.outside() is None)
+        return is_in_blocks and self.repointed is None and not self.is_pinned()
 
     def has_wrappers(self) -> bool:
         return self.anchor() is not None
@@ -227,16 +282,21 @@ class PagedStorage:
     def anchor(self) -> Anchor | None:
         return None if self._anchor is None else self._anchor()
 
-    def last_deferred(self) -> "DeferredOp | None":
-        """The last of the ops that are waiting on it."""
-        anchor = self.anchor()
+    def last_deferred(self) -> Any:
+        """The last of the ops that are waiting on it, if any."""
+        anchor = None if self._anchor is None else self._anchor()
         return None if anchor is None or anchor.last is None or anchor.last.done else anchor.last
+
+    def note_addressed_by(self, wrapper: Tensor) -> None:
+        self.reals = self.reals and {}  # So that the next op is noticed.
+        self.addressed_by = self.addressed_by or weakref.WeakValueDictionary()
+        self.addressed_by[id(wrapper)] = wrapper
 
     def real_storage(
         self, address: int, nbytes: int, owner: object, device: torch.device | None = None
     ) -> UntypedStorage:
         """A torch storage that leads back to this one."""
-        storage = private.storage_at(address, nbytes, owner, device or self.device)
+        storage = private.storage_at(address, nbytes, owner, device or self.backing.device)
         storage.paged = self  # type: ignore[attr-defined]
         return storage
 
@@ -277,10 +337,6 @@ class PagedStorage:
                 vars(self.ordinary).pop(name, None)
 
 
-def storage_of(wrapper: Tensor) -> PagedStorage:
-    return private.own_storage(wrapper).paged  # type: ignore[attr-defined,no-any-return]
-
-
 def temporary_of(storage: PagedStorage) -> Label:
     return Label(Kind.TEMPORARY, storage.label.name)
 
@@ -293,125 +349,3 @@ def empty_storage(nbytes: int, aligned_like: int, device: torch.device = private
         storage = storage[lead:]
         storage.owner = None  # type: ignore[attr-defined]  # Like the other storages that are made here.
     return storage
-
-
-class Span(NamedTuple):
-    """Bytes ``start`` to ``stop`` of a storage."""
-
-    storage: PagedStorage
-    start: int
-    stop: int
-    mode: Mode
-
-
-@dataclass(eq=False, slots=True)
-class Pin:
-    """Blocks that are held in memory, and real storages over them."""
-
-    blocks: dict[Block, Mode]
-    storages: dict[PagedStorage, UntypedStorage] = field(default_factory=dict)
-    # Of each storage on a GPU: all of its blocks, and the frame that holds those in use.
-    wholes: dict[Backing, list[Block]] = field(default_factory=dict)
-    frames: dict[Backing, Frame] = field(default_factory=dict)
-    # Blocks whose read was skipped: they hold nothing until the op has succeeded.
-    unread: list[Block] = field(default_factory=list)
-    # The collective that is still using the blocks, and whether waiting for it is safe.
-    work: Any = None
-    can_wait: bool = False
-
-    def part_for(self, storage: PagedStorage) -> "Pin":
-        """So that each storage can be let go by itself."""
-        backing = storage.backing
-        return Pin(
-            {block: self.blocks[block] for block in storage.blocks if block in self.blocks},
-            {storage: self.storages[storage]},
-            {backing: self.wholes[backing]} if backing in self.wholes else {},
-            {backing: self.frames[backing]} if backing in self.frames else {},
-        )
-
-
-class Pager(Protocol):
-    """What a paged tensor needs from its manager. Callers hold ``exclusive()``, except for ``forget``."""
-
-    block_bytes: int
-    closed: bool
-    in_forward: bool
-    deferrals: "Deferrals"
-    norms: "Norms"
-
-    def exclusive(self) -> AbstractContextManager[Any]:
-        """The lock on all of the pager's storages."""
-
-    def prepare(self) -> None:
-        """Does the work that has come up since the last op, and raises the errors of background threads."""
-
-    def tidy(self) -> None:
-        """Frees what has died."""
-
-    def is_spilling(self) -> bool:
-        """Whether a model has run, and some blocks have had to leave the device that computes."""
-
-    def serves(self, device: torch.device) -> bool:
-        """Whether it can page a tensor on this device. It takes the first GPU that it is asked about."""
-
-    def already_serves(self, device: torch.device) -> bool: ...
-
-    def relieve_gpu(self) -> bool:
-        """Evicts, after an out-of-memory error. False if nothing could go."""
-
-    def limit_on(self, device: torch.device) -> int: ...
-
-    def has_room_for(self, nbytes: int, device: torch.device) -> bool:
-        """Whether a storage of this size could be pinned, with room left for ops to run beside it."""
-
-    def note_progress(self) -> None:
-        """What follows must not be cut short by a second Ctrl-C, unless it hangs."""
-
-    def note_write(self, storage: PagedStorage) -> None:
-        """The program has changed the storage, whether or not the op has run."""
-
-    def pin(self, op: str, spans: Sequence[Span]) -> Pin:
-        """Brings the spans into memory, and holds them there. It runs no deferred op."""
-
-    def unpin(self, pin: Pin, succeeded: bool) -> None:
-        """Lets them go, as soon as nothing refers to the pin's storages."""
-
-    def create(
-        self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
-    ) -> PagedStorage:
-        """A storage of zeros."""
-
-    def clear(self, storage: PagedStorage) -> None:
-        """Makes a storage zeros again, by dropping its blocks' contents."""
-
-    def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
-        """Takes an ordinary storage, to be paged once no other tensor shares it."""
-
-    def page_if_unshared(self, storage: PagedStorage) -> None:
-        """Pages an adopted storage now, if it can be."""
-
-    def relabel(self, storage: PagedStorage, label: Label) -> None: ...
-
-    def share(self, storage: PagedStorage, *, on_disk: bool) -> UntypedStorage:
-        """A real storage that aliases this one for as long as a tensor uses it."""
-
-    def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        """A copy of some bytes. It needs no room in the budget, so it works on a full disk."""
-
-    def read(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
-        """Like ``copy_out``, but as a step of the schedule."""
-
-    def resizable(self, storage: PagedStorage) -> UntypedStorage:
-        """Like ``share``, in memory that can grow unless an alias prevents it."""
-
-    def note_size(self, storage: PagedStorage) -> None:
-        """Its ordinary memory has grown."""
-
-    def note_hit(self, result_bytes: int) -> bool:
-        """Whether an op may run in place, and keep results of this size. It needs no lock."""
-
-    def keep_in_place(self, tensor: Tensor, label: Label) -> PagedStorage | None:
-        """Like ``adopt``, for a new tensor, if there is room to leave it where it is. It needs no lock."""
-
-    def forget(self, storage: PagedStorage) -> None:
-        """Queues a dead storage to be freed. Safe on any thread, at any moment."""

@@ -24,41 +24,42 @@ from torch import UntypedStorage
 from torchspill import _torch as private
 from torchspill._gpu import Copy, Gpu, Stream, retry_out_of_memory
 from torchspill.errors import TorchspillError
+from torchspill.memory.pager.cache import Cache
 from torchspill.memory.pager.gpu_room import GpuRoom
-from torchspill.memory.pager.mover import Mover
-from torchspill.memory.pager.residents import Residents
+from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.schedule.forecast import Forecast
-from torchspill.memory.schedule.planner import slack_bytes
 from torchspill.memory.stateful import Ledger, TensorState
-from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode, Place
 from torchspill.memory.tiers.history import in_the_profiler
 from torchspill.memory.tiers.pinned import PinnedPool
 
 _WHOLE_STORAGES_IN_A_BUDGET = 8
 
 
-class GpuMover:
-    """Callers hold the pager's lock."""
+class GpuCache(Cache[Frame, int]):
+    """It is asked for room in bytes."""
+
+    _FREEING_WAITS = False
 
     def __init__(
-        self, gpu: Gpu, room: GpuRoom, mover: Mover, forecast: Forecast, ledger: Ledger, eviction: str
+        self, gpu: Gpu, room: GpuRoom, ram: RamCache, forecast: Forecast, ledger: Ledger, eviction: str
     ) -> None:
+        super().__init__(Frame.TIER, forecast, eviction)
         self.gpu = gpu
         self.room = room
-        self.outlook = forecast.new_outlook()
-        self.residents: Residents[Frame] = Residents(Frame.TIER, forecast, eviction)
         self.pinned_bytes = self.bytes_uploaded = self.bytes_downloaded = 0
-        # Managed bytes in ordinary memory, which cannot be evicted. Frames give way to them.
-        self.held_elsewhere = 0
-        self._mover = mover
-        self._forecast = forecast
+        self._ram = ram
         self._ledger = ledger
         self._last_evicting_pass: int | None = None
         # If the manager is dropped, the frames' memory must outlive the copies that are still running.
         self._memories: dict[int, UntypedStorage] = {}
-        assert mover.pinned is not None
-        self._finish = weakref.finalize(self, _finish, os.getpid(), mover.pinned, self._memories)
+        assert ram.pinned is not None
+        self._finish = weakref.finalize(self, _finish, os.getpid(), ram.pinned, self._memories)
         self._finish.atexit = False
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._finish.alive
 
     @property
     def is_spilling(self) -> bool:
@@ -84,7 +85,7 @@ class GpuMover:
             frame = None
         if frame is None:
             nbytes = sum(block.size for block in run)
-            self._make_room(nbytes, wait=True)
+            self._make_room(nbytes, self._target, wait=True)
             memory = retry_out_of_memory(lambda: self.gpu.allocate(nbytes), self.relieve)
             frame = self._new_frame(run, memory, stream)
         self.hold(frame)
@@ -115,9 +116,9 @@ class GpuMover:
                 block.backing.norms = None
                 frame.filled.add(block)
                 frame.dirty.add(block)
-                self._mover.drop(block)
-            elif block in self._mover.residents:
-                self._mover.residents.mark_used(block)
+                self._ram.drop(block)
+            elif block.is_in_ram:
+                self._ram.residents.mark_used(block)
         frame.pins -= 1
         if frame.pins:
             return
@@ -139,7 +140,7 @@ class GpuMover:
             for storage, blocks in self._forecast.storages_at(position, needing_values=True).items():
                 if (
                     storage.on_gpu
-                    and not storage.backing.exposed
+                    and storage.place is Place.BLOCKS
                     and not self._prefetch(storage.blocks, blocks)
                 ):
                     return
@@ -155,7 +156,7 @@ class GpuMover:
                 run = self.run_for(whole, blocks)
                 # Frames are joined only when they are wanted, as that holds up the kernels.
                 run = [block] if any(other.frame is not None for other in run) else run
-                if not self._make_room(sum(other.size for other in run), wait=False):
+                if not self._make_room(sum(other.size for other in run), self._target, wait=False):
                     return False
                 try:
                     memory = self.gpu.allocate(sum(other.size for other in run))
@@ -163,7 +164,7 @@ class GpuMover:
                     self.room.measure_capacity()
                     return False
                 self.residents.offer(self._new_frame(run, memory, self.gpu.current_stream()))
-            if not self._mover.stage_if_ready(block):
+            if not self._ram.stage_if_ready(block):
                 return False
             assert block.frame is not None
             self._upload(block.frame, block)
@@ -172,7 +173,7 @@ class GpuMover:
     def adopt(self, blocks: list[Block], ordinary: UntypedStorage) -> None:
         """Makes the memory of an ordinary storage a frame, with no copy."""
         backing, nbytes = blocks[0].backing, sum(block.size for block in blocks)
-        fits = nbytes <= self._target - self.pinned_bytes and self._make_room(nbytes, wait=True)
+        fits = nbytes <= self._target - self.pinned_bytes and self._make_room(nbytes, self._target, wait=True)
         frame = Frame(blocks, ordinary, ordinary.data_ptr(), backing.home, self._ledger)
         frame.stream = backing.stream
         take_over(frame, self.gpu.current_stream())  # An alias may have written to it there.
@@ -227,7 +228,7 @@ class GpuMover:
             self.gpu.zero(frame.address + first, last - first)
             frame.filled.add(block)
         else:
-            self._mover.stage(block)
+            self._ram.stage(block)
             self._upload(frame, block)
 
     def _upload(self, frame: Frame, block: Block) -> None:
@@ -239,7 +240,7 @@ class GpuMover:
             frame.uploads[block] = block.last_copy = self.gpu.upload(copies)
         frame.filled.add(block)
         self.bytes_uploaded += block.size
-        self._mover.residents.mark_used(block)
+        self._ram.residents.mark_used(block)
 
     def _await_upload(self, frame: Frame, block: Block) -> None:
         if (upload := frame.uploads.pop(block, None)) is not None:
@@ -251,51 +252,31 @@ class GpuMover:
         """For when unmanaged memory has grown."""
         if self.room.used_bytes > self._target:
             with contextlib.suppress(TorchspillError):
-                self._make_room(0, wait=True)
+                self._make_room(0, self._target, wait=True)
 
     def relieve(self) -> bool:
         """After an out-of-memory error, evicts half of what can go. False if nothing could."""
         self.room.measure_capacity()
         before = self.room.used_bytes
-        self._make_room(0, wait=True, target=(before + self.pinned_bytes) // 2)
+        self._make_room(0, (before + self.pinned_bytes) // 2, wait=True)
         return self.room.used_bytes < before
 
-    def _make_room(self, nbytes: int, *, wait: bool, target: int | None = None) -> bool:
-        """With ``wait``, False means that only pinned frames are left."""
-        residents, target = self.residents, self._target if target is None else target
-        while (short := self.room.used_bytes + nbytes - target) > 0:
-            enough = residents.leaving_bytes >= short
-            # Kernels wait for a frame that is freed, so its download should have started well before.
-            if residents.leaving_bytes < short + slack_bytes(target) and self._send_off(enough or not wait):
-                continue
-            if not residents.leaving or not (wait or enough):
-                return False
-            self._free(next(iter(residents.leaving)))
-        return True
+    def _bytes_with(self, need: int) -> int:
+        return self.room.used_bytes + need
 
-    def _send_off(self, optional: bool) -> bool:
-        frame = self.residents.next_victim()
-        if frame is None:
-            return False
-        try:
-            if optional and any(map(self.outlook.is_needed_soon, frame.blocks)):
-                return False
-            self._write_back(frame)
-            self.residents.mark_leaving(frame)
-        except TorchspillError:
-            if optional:
-                return False
-            if (clean := self._clean_frame()) is None:  # With a full disk, what is clean can still go.
-                raise
-            self.residents.victims.discard(clean)
-            self.residents.mark_leaving(clean)
-        finally:
-            self.residents.offer(frame)
-        return True
+    def _is_needed_soon(self, unit: Frame) -> bool:
+        return any(map(self.outlook.is_needed_soon, unit.blocks))
 
-    def _clean_frame(self) -> Frame | None:
-        residents = self.residents
-        return next((f for f in residents if not (f.pins or f.dirty or f in residents.leaving)), None)
+    def _is_clean(self, unit: Frame) -> bool:
+        return not unit.dirty
+
+    def _start_leaving(self, unit: Frame) -> None:
+        """Kernels wait for a frame that is freed, so its download should have started well before."""
+        self._write_back(unit)
+        self.residents.mark_leaving(unit)
+
+    def _finish_leaving(self, unit: Frame) -> None:
+        self._free(unit)
 
     def evict(self, frame: Frame) -> None:
         self._write_back(frame)
@@ -308,15 +289,15 @@ class GpuMover:
                 self._download(frame, block)
 
     def _download(self, frame: Frame, block: Block) -> None:
-        self._mover.fetch(block, read=False)
+        self._ram.fetch(block, read=False)
         self.gpu.downloads.wait_stream(frame.stream)
         copies = [Copy(host, frame.address + at, nbytes) for at, host, nbytes in block.host_ranges()]
         with in_the_profiler("start download", block.backing.label.kind.value, block.backing.label.name):
             frame.downloads[block] = block.last_copy = self.gpu.download(copies)
-        block.dirty = True
+        block.dirty, self._writes_failing = True, False
         frame.dirty.remove(block)
         self.bytes_downloaded += block.size
-        self._mover.residents.mark_used(block)
+        self._ram.residents.mark_used(block)
 
     def free(self, blocks: list[Block]) -> None:
         """Drops what the GPU has of a storage."""
@@ -346,7 +327,7 @@ class GpuMover:
             self.gpu.copy(Copy(address, frame.address + start, stop - start), self.gpu.device)
         else:
             on_host = UntypedStorage(stop - start, device=private.CPU)
-            self._mover.copy_out(block, start, stop, on_host.data_ptr())
+            self._ram.copy_out(block, start, stop, on_host.data_ptr())
             self.gpu.copy(Copy(address, on_host.data_ptr(), stop - start), private.CPU)
 
     def close(self) -> None:

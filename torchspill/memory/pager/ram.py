@@ -11,10 +11,11 @@ from typing import cast
 
 from torchspill import _libc
 from torchspill.errors import BudgetError, SpillError, TorchspillError
-from torchspill.memory.pager.residents import Residents
+from torchspill.memory.pager.cache import Cache
 from torchspill.memory.schedule.forecast import Forecast
 from torchspill.memory.schedule.planner import slack_bytes
-from torchspill.memory.stateful.blocks import Backing, Block
+from torchspill.memory.stateful import TensorState
+from torchspill.memory.stateful.blocks import Backing, Block, FileCopy, Mode, Place
 from torchspill.memory.tiers.checksums import ChangedBytesError
 from torchspill.memory.tiers.disk import DiskRegion, DiskTier
 from torchspill.memory.tiers.host import HostTier
@@ -22,31 +23,75 @@ from torchspill.memory.tiers.pinned import PinnedPool
 from torchspill.memory.tiers.transfers import Transfer, Transfers
 
 
-class Mover:
+class RamCache(Cache[Block, Block]):
     """Host memory holds blocks for the CPU in their storage's region, and those for a GPU in ``pinned``."""
 
-    def __init__(self, host: HostTier, disk: DiskTier, forecast: Forecast, limit: int, eviction: str) -> None:
-        self.host = host
+    _FREEING_WAITS = True
+
+    def __init__(
+        self, disk: DiskTier, forecast: Forecast, limit: int, block_bytes: int, eviction: str
+    ) -> None:
+        self.host = HostTier(block_bytes)
+        super().__init__(self.host.name, forecast, eviction)
         self.disk = disk
         self.limit = limit
-        # Managed bytes in ordinary memory, which cannot be evicted. Blocks give way to them.
-        self.held_elsewhere = 0
+        self.block_bytes = block_bytes
+        self.pinned_bytes = 0
         self.transfers = Transfers()
         self.pinned: PinnedPool | None = None
-        self.outlook = forecast.new_outlook()
-        self.residents: Residents[Block] = Residents(host.name, forecast, eviction)
-        self._forecast = forecast
-        self._writes_failing = False
 
     @property
     def made_room_for(self) -> int:
         return min(self.held_elsewhere, self.limit // 2)
 
+    # --- Pinning ---
+
+    def pin(self, block: Block) -> bool:
+        """Whether it is in memory. If not, it stays once it has been fetched."""
+        block.pins += 1
+        if block.pins == 1:
+            self.pinned_bytes += block.size
+            if block.is_in_ram:
+                if self.residents.leaving:
+                    self.residents.keep(block)
+                block.enter(TensorState.COMPUTE)
+                return True
+        block.backing.unmap()
+        return block.is_in_ram
+
+    def unpin(self, block: Block, mode: Mode, *, is_garbage: bool) -> None:
+        """It cannot fail. One that ``is_garbage`` was neither read nor, after all, written."""
+        block.pins -= 1
+        if not block.pins:
+            self.pinned_bytes -= block.size
+        if mode is not Mode.READ:
+            block.backing.norms = None
+        if not block.is_in_ram:
+            if not block.is_null():
+                block.enter(TensorState.HOLD)
+        elif is_garbage:
+            self.release(block)
+        else:
+            if mode is not Mode.READ:
+                block.dirty = True
+            if not block.pins:
+                block.enter(TensorState.HOLD)
+                self.residents.mark_used(block)
+                if block.dirty and self.outlook.should_write_back(block):
+                    self.write_back_early(block)
+
     # --- In ---
 
     def fetch(self, block: Block, *, read: bool) -> None:
         """Makes room, and starts the read. ``settle`` waits for it."""
-        self._make_room(block, wait=True)
+        for target in (self.limit - self.made_room_for, self.limit):
+            if self._make_room(block, target, wait=True):
+                break
+        else:
+            # Only an interrupt in the middle of the bookkeeping can have lost a victim.
+            self.residents.reorder()
+            if not self._make_room(block, self.limit, wait=True):
+                raise BudgetError(f"No room for the {block.backing.label}: all of the budget is pinned.")
         self._admit(block, read)
 
     def prefetch(self) -> None:
@@ -59,8 +104,10 @@ class Mover:
         if block in self.residents.leaving:
             self.residents.keep(block)
             self.residents.offer(block)
-        elif block.tier == self.disk.name and not block.backing.exposed:
-            if self._writes_failing or not self._make_room(block, wait=False):
+        elif not block.is_in_ram and block.copy is not None and block.backing.place is not Place.MAPPED:
+            if self._writes_failing or not self._make_room(
+                block, self.limit - self.made_room_for, wait=False
+            ):
                 return False
             self._admit(block, read=True)
             self.residents.offer(block)
@@ -69,7 +116,7 @@ class Mover:
     def stage(self, block: Block) -> None:
         """Brings a block's values into memory, for an upload that starts before anything else moves."""
         self.residents.keep(block)
-        if block not in self.residents:
+        if not block.is_in_ram:
             self.fetch(block, read=True)
         self.residents.offer(block)
         if _is_being_read(block):
@@ -79,100 +126,67 @@ class Mover:
         """Like ``stage``, but it only starts what it would have to wait for."""
         if self._prefetch(block) and _is_being_read(block) and cast(Transfer, block.transfer).done:
             self.settle(block)
-        return block in self.residents and not _is_being_read(block)
+        return block.is_in_ram and not _is_being_read(block)
 
     def _admit(self, block: Block, read: bool) -> None:
         backing = block.backing
         if backing.on_gpu:
             assert self.pinned is not None
             block.pieces = self.pinned.take(block.size)
-            for piece in block.pieces if read and not block.stored else ():
+            for piece in block.pieces if read and block.copy is None else ():
                 ctypes.memset(piece.address, 0, piece.nbytes)
         elif self._can_reuse_pooled(block):
             backing.memory = self.host.take_pooled(block.size)
-            if read and not block.stored:
+            if read and block.copy is None:
                 backing.memory.clear()
         else:
             backing.memory = backing.memory or self.host.reserve(backing.padded_bytes)
             backing.memory.commit(block.start, block.size)
-        if read and block.stored:
-            self._start("read", block)
+        if read and block.copy is not None:
+            self._start("read", block, block.copy)
         backing.blocks_in_memory += 1
         self.residents.add(block)
+        block.is_in_ram = True
         block.place(self.host.name)
 
     def _can_reuse_pooled(self, block: Block) -> bool:
         return block.size == block.backing.padded_bytes and self.host.has_pooled(block.size)
 
-    def _growth_for(self, block: Block) -> int:
-        if self.pinned is not None and block.backing.on_gpu:
-            return self.pinned.growth_for(block.size)
-        return 0 if self._can_reuse_pooled(block) else block.size
-
-    def _make_room(self, block: Block, *, wait: bool) -> bool:
-        plan, on_gpu = self.outlook.plan, block.backing.on_gpu
-        slack = slack_bytes(self.limit)
-        # Evicting a little more to keep a pool pays only where there is traffic anyway.
-        pool_allowed = slack if plan is not None and plan.spills and not self._writes_failing else 0
-        target = self.limit - self.made_room_for
-        while True:
-            growth = self._growth_for(block)
-            short = self.host.used_bytes - target + growth
-            if short <= 0 or (on_gpu and not growth):
-                return True
-            if self.pinned is not None and not on_gpu and self.pinned.release_an_empty_slab():
-                continue
-            pooled = self.host.pooled_bytes
-            if pooled > pool_allowed:
-                self.host.release_oldest_pooled()
-                continue
-            # Once one victim has to be waited for, more are sent after it, for the next time.
-            if self.residents.leaving_bytes < short + slack:
-                optional = not wait or self.residents.leaving_bytes + pooled >= short
-                if self._evict_one(spare_needed_soon=optional):
-                    continue
-            if pooled >= short or (pooled and not self.residents.leaving):
-                self.host.release_oldest_pooled()
-            elif not wait:
-                return False
-            elif self.residents.leaving:
-                self.settle(next(iter(self.residents.leaving)))
-            elif target < self.limit:
-                target = self.limit
-            else:
-                # Only an interrupt in the middle of the bookkeeping can have lost a victim.
-                self.residents.reorder()
-                if self.residents.victims.empty():
-                    raise BudgetError(f"No room for the {block.backing.label}: all of the budget is pinned.")
-
     # --- Out ---
 
-    def _evict_one(self, spare_needed_soon: bool) -> bool:
-        victim = self._next_victim()
-        if victim is None:
+    def _bytes_with(self, need: Block) -> int:
+        if self.pinned is not None and need.backing.on_gpu:
+            growth = self.pinned.growth_for(need.size)
+            return growth and self.host.used_bytes + growth
+        return self.host.used_bytes + (0 if self._can_reuse_pooled(need) else need.size)
+
+    def _release_unwanted(self, need: Block) -> bool:
+        if self.pinned is not None and not need.backing.on_gpu and self.pinned.release_an_empty_slab():
+            return True
+        # Evicting a little more to keep a pool pays only where there is traffic anyway.
+        has_traffic = self.outlook.plan is not None and self.outlook.plan.spills and not self._writes_failing
+        if self.host.pooled_bytes <= (slack_bytes(self.limit) if has_traffic else 0):
             return False
-        if spare_needed_soon and self.outlook.is_needed_soon(victim) and not _is_on_gpu(victim):
-            self.residents.offer(victim)
-            return False
-        try:
-            self.evict(victim)
-        except TorchspillError:
-            self.residents.offer(victim)
-            if spare_needed_soon:
-                return False
-            if not self._writes_failing:
-                self._writes_failing = True
-                return True  # Look again, for a clean victim.
-            raise
+        self.host.release_oldest_pooled()
         return True
 
-    def _next_victim(self) -> Block | None:
-        if self._writes_failing:
-            for block in self.residents:
-                if not (block.pins or block.dirty or block.transfer):
-                    self.residents.victims.discard(block)
-                    return block
-        return self.residents.next_victim()
+    def _idle_bytes(self) -> int:
+        return self.host.pooled_bytes
+
+    def _release_idle(self) -> None:
+        self.host.release_oldest_pooled()
+
+    def _is_needed_soon(self, unit: Block) -> bool:
+        return self.outlook.is_needed_soon(unit) and not _is_on_gpu(unit)
+
+    def _is_clean(self, unit: Block) -> bool:
+        return not (unit.dirty or unit.transfer)
+
+    def _start_leaving(self, unit: Block) -> None:
+        self.evict(unit)
+
+    def _finish_leaving(self, unit: Block) -> None:
+        self.settle(unit)
 
     def evict(self, block: Block) -> None:
         """Frees the block's memory now if it is clean, else when its write is settled."""
@@ -185,7 +199,7 @@ class Mover:
     def write_back(self, block: Block) -> None:
         if block.dirty:
             self.settle(block)
-            self._start("write", block)
+            self._start("write", block, self.spill_copy(block))
             block.dirty = False
 
     def write_back_early(self, block: Block) -> None:
@@ -201,8 +215,12 @@ class Mover:
         self.disk_region(backing).write_unaligned(backing.lead, values, blocks[0].size)
         self.transfers.bytes_written += backing.padded_bytes
         for block in blocks:
-            block.stored = True
+            block.copy = self.spill_copy(block)
             block.place(self.disk.name)
+
+    def spill_copy(self, block: Block) -> FileCopy:
+        """Where it is written to."""
+        return FileCopy(self.disk_region(block.backing), block.start)
 
     def disk_region(self, backing: Backing) -> DiskRegion:
         backing.disk = backing.disk or self.disk.reserve(backing.padded_bytes)
@@ -212,7 +230,8 @@ class Mover:
         """Takes a block out of memory as it is. It has no transfer."""
         backing = block.backing
         self.residents.remove(block)
-        if block.stored:
+        block.is_in_ram = False
+        if block.copy is not None:
             block.place(self.disk.name)
         else:
             block.set_null()
@@ -238,18 +257,16 @@ class Mover:
         if block.transfer is not None:
             block.transfer.cancel()
             block.transfer = None
-        block.stored = block.dirty = False
-        if block in self.residents:
+        block.copy, block.dirty = None, False
+        if block.is_in_ram:
             self.release(block)
         block.set_null()
 
     # --- Transfers ---
 
-    def _start(self, verb: str, block: Block) -> None:
-        cargo, disk = block.backing.label.cargo(verb, block.size), self.disk_region(block.backing)
-        block.transfer = self.transfers.start(
-            cargo, disk, block.start, block.buffers(), block, block.last_copy
-        )
+    def _start(self, verb: str, block: Block, copy: FileCopy) -> None:
+        cargo = block.backing.label.cargo(verb, block.size)
+        block.transfer = self.transfers.start(cargo, *copy, block.buffers(), block, block.last_copy)
 
     def settle(self, block: Block) -> None:
         """Waits for the block's transfer, if it has one. A failure is raised here, on the calling thread."""
@@ -276,7 +293,7 @@ class Mover:
         if transfer.is_write:
             self._writes_failing = transfer.error is not None
             if transfer.error is None:
-                block.stored = True
+                block.copy = self.spill_copy(block)
             else:
                 block.dirty = True
                 self.residents.keep(block)
@@ -301,32 +318,36 @@ class Mover:
         backing, target = block.backing, _libc.buffer_at(address, stop - start)
         if _is_being_read(block):
             self.settle(block)
-        if block in self.residents:
+        if block.is_in_ram:
             if block.last_copy is not None:
                 block.last_copy.synchronize()
             for at, source, nbytes in block.host_ranges():
                 first, last = max(at, start), min(at + nbytes, stop)
                 if first < last:
                     ctypes.memmove(address + first - start, source + first - at, last - first)
-        elif block.stored:
-            with self._reading_now(block, stop - start) as disk:
-                disk.read_unaligned((block.start, block.size), backing.lead + start, target)
+        elif block.copy is not None:
+            with self._reading_now(block, block.copy, stop - start) as (region, at):
+                region.read_unaligned((at, block.size), at - block.start + backing.lead + start, target)
         else:
             target[:] = bytes(stop - start)
 
     def check_on_disk(self, block: Block) -> None:
         """For a block that is about to be read where no checksum can see."""
-        if block.tier == self.disk.name and self.disk_region(block.backing).has_checksum(block.start):
-            with self._reading_now(block, block.size) as disk:
-                disk.check(block.start, block.size)
+        if (
+            not block.is_in_ram
+            and block.copy is not None
+            and block.copy.region.has_checksum(block.copy.offset)
+        ):
+            with self._reading_now(block, block.copy, block.size) as (region, at):
+                region.check(at, block.size)
 
     @contextlib.contextmanager
-    def _reading_now(self, block: Block, nbytes: int) -> Iterator[DiskRegion]:
-        disk, history = self.disk_region(block.backing), self.transfers.history
-        cargo = block.backing.label.cargo("read", block.size if disk.has_checksum(block.start) else nbytes)
+    def _reading_now(self, block: Block, copy: FileCopy, nbytes: int) -> Iterator[FileCopy]:
+        history, is_checked = self.transfers.history, copy.region.has_checksum(copy.offset)
+        cargo = block.backing.label.cargo("read", block.size if is_checked else nbytes)
         try:
             with history.stalled(cargo), history.transferring(cargo):
-                yield disk
+                yield copy
         except ChangedBytesError:
             raise self._changed(block) from None
         self.transfers.bytes_read += cargo.nbytes
