@@ -68,12 +68,12 @@ def test_only_one_package_names_a_private_part_of_torch():
 
 # What a file under tests/ may name beside the public API. All else goes through support/inside.py.
 PARTS_UNDER_TEST = {
-    "unit/test_planner.py": ["memory.schedule", "memory.stateful.blocks.Mode"],
-    "unit/test_slicing.py": ["memory.paged.slicing"],
-    "unit/test_extents.py": ["memory.tiers.extents"],
-    "unit/test_plan.py": ["_sizes", "hf.estimate"],
-    "unit/test_budget.py": ["_sizes", "_host_memory", "memory.budget", "memory.policies"],
-    "unit/test_checkpoints.py": ["checkpoint.boxes"],
+    "unit/memory/schedule/test_planner.py": ["memory.schedule", "memory.stateful.blocks.Mode"],
+    "unit/memory/paged/test_slicing.py": ["memory.paged.slicing"],
+    "unit/memory/tiers/test_extents.py": ["memory.tiers.extents"],
+    "unit/hf/test_plan.py": ["_sizes", "hf.estimate"],
+    "unit/memory/test_budget.py": ["_sizes", "_host_memory", "memory.budget", "memory.policies"],
+    "unit/checkpoint/test_checkpoints.py": ["checkpoint.boxes"],
     # Kernels, their builders, and the table of formats.
     "conftest.py": ["ops.native", "ops.toolchain"],
     "support/blocks.py": ["quant.formats"],
