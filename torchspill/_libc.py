@@ -27,6 +27,15 @@ def library() -> ctypes.CDLL:
     return libc
 
 
+@functools.cache
+def quick_library() -> ctypes.PyDLL:
+    """For calls that return at once. They keep the interpreter's lock, which costs more to get back."""
+    libc = ctypes.PyDLL(None)
+    libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_void_p
+    libc.memmove.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
 def map_memory(nbytes: int, protection: int, flags: int, at: int = 0, fd: int = -1, offset: int = 0) -> int:
     """Unlike ``mmap.mmap``, this can choose the address, and does not hold a descriptor for each map."""
     address: int = library().mmap(at, nbytes, protection, flags, fd, offset)

@@ -6,6 +6,7 @@ Nothing here returns one of its objects. ``patch`` is a ``pytest.MonkeyPatch``, 
 import contextlib
 import hashlib
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -172,7 +173,8 @@ def is_default_spill_folder_in_ram():
 def intercept_disk(patch, verb, instead):
     """Each "read" or "write" of a spill file calls ``instead(move, fd, buffer, offset)``.
 
-    ``move(fd, buffer, offset)`` is the system call. Both return the number of bytes moved.
+    ``move(fd, buffer, offset)`` is the system call. Both return the number of bytes moved. Of several buffers
+    it gets the first, so the transfer is a short one.
     """
     name = {"read": "preadv", "write": "pwritev"}[verb]
     call = getattr(os, name)
@@ -180,7 +182,26 @@ def intercept_disk(patch, verb, instead):
     def move(fd, buffer, offset):
         return call(fd, [buffer], offset)
 
-    patch.setattr(os, name, lambda fd, buffers, offset: instead(move, fd, *buffers, offset))
+    patch.setattr(os, name, lambda fd, buffers, offset: instead(move, fd, buffers[0], offset))
+
+
+def shorten_joined_transfers(patch, nbytes):
+    """No system call moves more than this. Returns how many, by verb, were given several buffers."""
+    together = {"read": 0, "write": 0}
+
+    def shortened(verb, call):
+        def move(fd, buffers, offset):
+            together[verb] += len(buffers) > 1
+            starts = itertools.accumulate(map(len, buffers), initial=0)
+            return call(
+                fd, [b[: nbytes - at] for b, at in zip(buffers, starts, strict=False) if at < nbytes], offset
+            )
+
+        return move
+
+    patch.setattr(os, "preadv", shortened("read", os.preadv))
+    patch.setattr(os, "pwritev", shortened("write", os.pwritev))
+    return together
 
 
 def before_disk(patch, verb, action):

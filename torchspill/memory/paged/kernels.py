@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from torchspill import _gpu
 from torchspill import _torch as private
 from torchspill.memory.paged.op_facts import Call, Route, map_tensors
+from torchspill.memory.paged.rows import spans_of_rows
 from torchspill.memory.pager.leases import Lease, Span
 from torchspill.memory.pager.pager import Pager
 from torchspill.memory.stateful.blocks import Mode
@@ -76,8 +77,11 @@ def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
 
 
 def _run_whole(call: Call, operands: Sequence[Operand]) -> Any:
-    spans = []
-    for _, storage, layout, mode in operands:
+    spans: list[Span] = []
+    for wrapper, storage, layout, mode in operands:
+        if call.args and wrapper is call.args[0] and (some := spans_of_rows(call, storage, layout)):
+            spans += some
+            continue
         # A collective goes on using its frame, which could then not grow for an op on the rest.
         whole = call.facts.reads_whole_storage or (storage.on_gpu and call.facts.route is Route.COLLECTIVE)
         start, stop = (0, storage.nbytes) if whole else layout.byte_range()
@@ -104,6 +108,8 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
         result = run_kernel(call.with_tensors(lambda tensor: reals.get(id(tensor), tensor)), operands)
         for real in reals.values() if call.facts.must_be_awaited else ():
             private.wait_for_functional_collective(real)
+    if call.facts.can_hit:
+        return call.args[0] if call.facts.written and result is not None else result
 
     for wrapper, storage, layout, mode in operands:
         if mode is not Mode.READ and (resized := Layout.of(reals[id(wrapper)])) != layout:

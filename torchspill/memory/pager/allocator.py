@@ -87,7 +87,6 @@ class Allocator:
         self.trims = 0
         self._leave_arena = weakref.finalize(self, _arena.remove_user, id(self))
         if self._tune:
-            self._libc.sbrk.argtypes, self._libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_void_p
             self._heap_start = _heap_start()
             for setting, value in _MALLOC_SETTINGS.items():
                 self._libc.mallopt(setting, value)
@@ -150,7 +149,7 @@ class Allocator:
         self._next_check = self._needed = self.peak_unmanaged = self.peak_unreclaimable = 0
 
     def _use_huge_pages(self) -> None:
-        end = self._libc.sbrk(0)
+        end = _libc.quick_library().sbrk(0)
         if end > self._heap_end and self._heap_start:
             _libc.advise(self._heap_start, end - self._heap_start, mmap.MADV_HUGEPAGE)
         self._heap_end = end

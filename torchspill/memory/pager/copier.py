@@ -1,7 +1,5 @@
 """Copies between a storage's blocks and ordinary memory."""
 
-import ctypes
-
 import torch
 from torch import UntypedStorage
 
@@ -78,7 +76,7 @@ class Copier:
 def copy_bytes(target: int, source: int, nbytes: int) -> None:
     """Large copies go through torch, which uses all of its threads."""
     if nbytes < MIB:
-        ctypes.memmove(target, source, nbytes)
+        _libc.quick_library().memmove(target, source, nbytes)
         return
     layout = Layout(torch.uint8, (nbytes,), (1,), 0)
     with private.without_dispatch():

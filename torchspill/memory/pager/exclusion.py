@@ -73,9 +73,9 @@ class _HeldSignals:
 def _replace_handler(number: int, handler: Callable[..., Any]) -> None:
     """Only Python's own. What C code has set for the signal, as faulthandler does, stays."""
     action = _SignalAction()
-    _libc.library().sigaction(number, None, action)
+    _libc.quick_library().sigaction(number, None, action)
     _signal.signal(number, handler)
-    _libc.library().sigaction(number, action, None)
+    _libc.quick_library().sigaction(number, action, None)
 
 
 _held = _HeldSignals()

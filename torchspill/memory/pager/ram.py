@@ -37,7 +37,7 @@ class RamCache(Cache[Block, Block]):
         self.limit = limit
         self.block_bytes = block_bytes
         self.pinned_bytes = 0
-        self.transfers = Transfers()
+        self.transfers = Transfers(block_bytes)
         self.pinned: PinnedPool | None = None
 
     @property
@@ -266,7 +266,9 @@ class RamCache(Cache[Block, Block]):
 
     def _start(self, verb: str, block: Block, copy: FileCopy) -> None:
         cargo = block.backing.label.cargo(verb, block.size)
-        block.transfer = self.transfers.start(cargo, *copy, block.buffers(), block, block.last_copy)
+        transfer = Transfer(cargo, *copy, block.buffers(), block, block.last_copy)
+        self.transfers.start(transfer)
+        block.transfer = transfer
 
     def settle(self, block: Block) -> None:
         """Waits for the block's transfer, if it has one. A failure is raised here, on the calling thread."""
@@ -308,7 +310,9 @@ class RamCache(Cache[Block, Block]):
             self.settle(block)
 
     def settle_finished(self) -> None:
-        while (transfer := self.transfers.next_finished()) is not None:
+        self.transfers.send_overdue()
+        while self.transfers.finished:
+            transfer = self.transfers.finished.popleft()
             block = cast(Block, transfer.subject)
             if block.transfer is transfer:
                 self.settle(block)

@@ -1,6 +1,5 @@
 """The disk tier: regions are extents of one spill file."""
 
-import itertools
 import threading
 import warnings
 from collections import deque
@@ -52,15 +51,11 @@ class DiskRegion(Region):
 
     # --- Whole blocks ---
 
-    def store(self, offset: int, sources: list[memoryview]) -> None:
-        for at, source in _laid_out(offset, sources):
-            self.write(at, source)
+    def note_stored(self, offset: int, sources: list[memoryview]) -> None:
         if self._checksums is not None:
             self._checksums[offset] = checksum_of(sources)
 
-    def load(self, offset: int, targets: list[memoryview]) -> None:
-        for at, target in _laid_out(offset, targets):
-            self.read(at, target)
+    def check_loaded(self, offset: int, targets: list[memoryview]) -> None:
         if self._checksums is not None:
             self._compare(offset, checksum_of(targets))
 
@@ -127,10 +122,6 @@ class DiskRegion(Region):
             part = staging[: offset + nbytes - at]
             self.read(at, part)
             yield part
-
-
-def _laid_out(offset: int, buffers: list[memoryview]) -> Iterator[tuple[int, memoryview]]:
-    return zip(itertools.accumulate(map(len, buffers), initial=offset), buffers, strict=False)
 
 
 def _copy_overlap(target: memoryview, target_at: int, source: memoryview, source_at: int) -> None:

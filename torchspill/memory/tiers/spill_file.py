@@ -12,6 +12,7 @@ from torchspill._sizes import round_up
 from torchspill.errors import SpillError
 
 _NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 
 class SpillFile:
@@ -52,12 +53,25 @@ class SpillFile:
         self._length = length
 
     def write(self, offset: int, source: memoryview) -> None:
-        self._transfer("write", offset, source)
+        self.move("write", [(offset, [source])])
 
     def read(self, offset: int, target: memoryview) -> None:
-        self._transfer("read", offset, target)
-        # A write beyond a truncation leaves a hole, which reads as zeros with no error.
-        self.check_length()
+        self.move("read", [(offset, [target])])
+
+    def move(self, verb: str, parts: list[tuple[int, list[memoryview]]]) -> None:
+        """Each part is an offset, and the buffers that follow it. Neighbours share a system call."""
+        runs: list[tuple[int, list[memoryview]]] = []
+        end = None
+        for offset, buffers in sorted(parts, key=lambda part: part[0]):
+            if offset != end:
+                runs.append((offset, []))
+            runs[-1][1].extend(filter(len, buffers))
+            end = offset + sum(map(len, buffers))
+        for start, buffers in runs:
+            self._transfer(verb, start, buffers)
+        if verb == "read":
+            # A write beyond a truncation leaves a hole, which reads as zeros with no error.
+            self.check_length()
 
     def drop_cache(self) -> None:
         """So that a measurement sees the disk."""
@@ -73,13 +87,12 @@ class SpillFile:
         if self._truncated:
             raise self._short_read()
 
-    def _transfer(self, verb: str, offset: int, buffer: memoryview) -> None:
+    def _transfer(self, verb: str, offset: int, buffers: list[memoryview]) -> None:
         move = os.pwritev if verb == "write" else os.preadv
-        done = 0
-        while done < len(buffer):
+        while buffers:
             was_direct = self.direct
             try:
-                count = move(self.fd, [buffer[done:]], offset + done)
+                count = move(self.fd, buffers[:_MOST_BUFFERS], offset)
             except OSError as error:
                 if error.errno != errno.EINVAL or not was_direct:
                     raise self._failure(verb, error) from error
@@ -89,7 +102,11 @@ class SpillFile:
             if count == 0:
                 full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 raise self._short_read() if verb == "read" else self._failure(verb, full)
-            done += count
+            offset += count
+            while buffers and count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            if count:
+                buffers[0] = buffers[0][count:]
 
     def _set_direct(self, direct: bool) -> bool:
         flags = fcntl.fcntl(self.fd, fcntl.F_GETFL) & ~os.O_DIRECT

@@ -1,68 +1,46 @@
-"""Copies between host memory and a slower tier, on background threads."""
+"""Copies between host memory and the disk, on background threads.
 
-import functools
-from collections.abc import Callable
+Each time that such a thread wakes, it takes the interpreter's lock from the one that trains. So small copies
+leave in batches.
+"""
+
+import time
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
 from threading import Lock
 
 from torchspill._gpu import Event
+from torchspill._sizes import MIB
 from torchspill.memory.tiers.disk import DiskRegion
-from torchspill.memory.tiers.history import Cargo, History, in_the_profiler
+from torchspill.memory.tiers.history import Cargo, History, Interval, in_the_profiler
+from torchspill.memory.tiers.spill_file import SpillFile
 
 _THREADS_EACH_WAY = 2
+_MOST_BYTES_IN_A_BATCH = MIB
+_SECONDS_TO_FILL_A_BATCH = 0.005
 
 
 class Transfer:
-    """One copy. It owns its buffer and its region until it is done, and touches nothing else."""
+    """One copy. It owns its buffers and its region until it is done, and touches nothing else.
 
-    def __init__(self, copy: Callable[[], None], cargo: Cargo, subject: object) -> None:
-        self.cargo = cargo
-        self.is_write = cargo.verb == "write"
-        self.subject = subject
-        self.done = False
-        self.error: BaseException | None = None
-        self._copy: Callable[[], None] | None = copy
-        self._running = Lock()
+    ``after`` is the download that is still filling the buffers.
+    """
 
-    def run(self) -> None:
-        """Makes the copy, or waits for the thread that is making it.
+    __slots__ = (
+        "after",
+        "batch",
+        "buffers",
+        "cargo",
+        "done",
+        "error",
+        "is_write",
+        "offset",
+        "region",
+        "subject",
+    )
+    batch: "_Batch"
 
-        So a thread that needs a block now does not queue behind transfers that can wait.
-        """
-        with self._running:
-            if self._copy is not None:
-                try:
-                    self._copy()
-                except Exception as error:
-                    # Not its frames: they hold the buffer, and through their callers the manager.
-                    self.error = error.with_traceback(None)
-                self._copy = None
-            self.done = True
-
-    def cancel(self) -> None:
-        """Skips the copy, or waits for it if it has begun."""
-        with self._running:
-            self._copy = None
-            self.done = True
-
-
-class Transfers:
-    """Reads and writes have their own threads, so that write-back never holds up a prefetch."""
-
-    def __init__(self) -> None:
-        self.bytes_read = 0
-        self.bytes_written = 0
-        self.history = History()
-        self._readers = ThreadPoolExecutor(_THREADS_EACH_WAY, "torchspill-read")
-        self._writers = ThreadPoolExecutor(_THREADS_EACH_WAY, "torchspill-write")
-        self._finished: SimpleQueue[Transfer] = SimpleQueue()
-
-    @property
-    def stall_seconds(self) -> float:
-        return sum(self.history.stall_seconds.values())
-
-    def start(
+    def __init__(
         self,
         cargo: Cargo,
         region: DiskRegion,
@@ -70,51 +48,135 @@ class Transfers:
         buffers: list[memoryview],
         subject: object,
         after: Event | None,
-    ) -> Transfer:
-        """``after`` is the download that is still filling the buffers."""
-        move: Callable[[int, list[memoryview]], None]
-        if cargo.verb == "write":
-            self.bytes_written += cargo.nbytes
-            threads, move = self._writers, region.store
+    ) -> None:
+        self.cargo = cargo
+        self.is_write = cargo.verb == "write"
+        self.region = region
+        self.offset = offset
+        self.buffers = buffers
+        self.subject = subject
+        self.after = after
+        self.done = False
+        self.error: BaseException | None = None
+
+    def cancel(self) -> None:
+        """Skips the copy, or waits for it if it has begun."""
+        with self.batch.running:
+            if not self.done:
+                self.batch.transfers.remove(self)
+                self.finish()
+
+    def finish(self) -> None:
+        self.done = True
+        del self.region, self.buffers, self.after
+
+
+class _Batch:
+    """Transfers that go one way."""
+
+    def __init__(self, history: History, finished: deque[Transfer]) -> None:
+        self.transfers: list[Transfer] = []
+        self.nbytes = 0
+        self.due = time.monotonic() + _SECONDS_TO_FILL_A_BATCH
+        self.running = Lock()
+        self._history = history
+        self._finished = finished
+
+    def run(self) -> None:
+        """Makes the copies, or waits for the thread that is making them.
+
+        So a thread that needs a block now does not queue behind transfers that can wait.
+        """
+        with self.running:
+            began = time.perf_counter()
+            _copy(self.transfers)
+            ended = time.perf_counter()
+            while self.transfers:
+                transfer = self.transfers.pop(0)
+                if transfer.error is None:
+                    self._history.transfers.append(Interval(began, ended, transfer.cargo))
+                transfer.finish()
+                self._finished.append(transfer)
+
+
+class Transfers:
+    """Reads and writes have their own threads, so that write-back never holds up a prefetch."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self.bytes_read = 0
+        self.bytes_written = 0
+        self.history = History()
+        self.finished: deque[Transfer] = deque()
+        self._batch_bytes = min(block_bytes, _MOST_BYTES_IN_A_BATCH)
+        self._threads = {
+            verb: ThreadPoolExecutor(_THREADS_EACH_WAY, f"torchspill-{verb}") for verb in ("read", "write")
+        }
+        self._filling: dict[str, _Batch] = {}
+
+    @property
+    def stall_seconds(self) -> float:
+        return sum(self.history.stall_seconds.values())
+
+    def start(self, transfer: Transfer) -> None:
+        verb, kind, name, nbytes = transfer.cargo
+        if transfer.is_write:
+            self.bytes_written += nbytes
         else:
-            self.bytes_read += cargo.nbytes
-            threads, move = self._readers, region.load
-        copy = functools.partial(_copy, move, offset, buffers, after, self.history, cargo)
-        transfer = Transfer(copy, cargo, subject)
-        with in_the_profiler(f"start {cargo.verb}", cargo.kind, cargo.name):
+            self.bytes_read += nbytes
+        if nbytes >= self._batch_bytes:  # Small ones are not to wait for it.
+            self._send(verb)
+        if (batch := self._filling.get(verb)) is None:
+            batch = self._filling[verb] = _Batch(self.history, self.finished)
+        transfer.batch = batch
+        batch.transfers.append(transfer)
+        batch.nbytes += nbytes
+        with in_the_profiler(f"start {verb}", kind, name):
+            if batch.nbytes >= self._batch_bytes:
+                self._send(verb)
+
+    def send_overdue(self) -> None:
+        for verb, batch in list(self._filling.items()):
+            if time.monotonic() > batch.due:
+                self._send(verb)
+
+    def _send(self, verb: str) -> None:
+        if (batch := self._filling.pop(verb, None)) is not None:
             try:
-                threads.submit(_run_and_report, transfer, self._finished)
+                self._threads[verb].submit(batch.run)
             except RuntimeError:  # The interpreter is exiting, and an atexit handler may still want to save.
-                _run_and_report(transfer, self._finished)
-        return transfer
+                batch.run()
 
     def wait(self, transfer: Transfer) -> None:
         if not transfer.done:
+            if self._filling.get(transfer.cargo.verb) is transfer.batch:
+                del self._filling[transfer.cargo.verb]
             with self.history.stalled(transfer.cargo):
-                transfer.run()
-
-    def next_finished(self) -> Transfer | None:
-        return None if self._finished.empty() else self._finished.get()
+                transfer.batch.run()
 
     def close(self) -> None:
-        self._readers.shutdown()
-        self._writers.shutdown()
+        self._batch_bytes = 0
+        for verb, threads in self._threads.items():
+            self._send(verb)
+            threads.shutdown()
 
 
-def _copy(
-    move: Callable[[int, list[memoryview]], None],
-    offset: int,
-    buffers: list[memoryview],
-    after: Event | None,
-    history: History,
-    cargo: Cargo,
-) -> None:
-    if after is not None:
-        after.synchronize()
-    with history.transferring(cargo):
-        move(offset, buffers)
-
-
-def _run_and_report(transfer: Transfer, finished: SimpleQueue[Transfer]) -> None:
-    transfer.run()
-    finished.put(transfer)
+def _copy(transfers: list[Transfer]) -> None:
+    parts: defaultdict[SpillFile, list[tuple[int, list[memoryview]]]] = defaultdict(list)
+    try:
+        for transfer in transfers:
+            if transfer.after is not None:
+                transfer.after.synchronize()
+            parts[transfer.region.file].append((transfer.region.start + transfer.offset, transfer.buffers))
+        for file in parts:
+            file.move(transfers[0].cargo.verb, parts[file])
+    except Exception as error:
+        for transfer in transfers:
+            # Not its frames: they hold the buffer, and through their callers the manager.
+            transfer.error = error.with_traceback(None)
+        return
+    for transfer in transfers:
+        note = transfer.region.note_stored if transfer.is_write else transfer.region.check_loaded
+        try:
+            note(transfer.offset, transfer.buffers)
+        except Exception as error:
+            transfer.error = error.with_traceback(None)
