@@ -54,6 +54,18 @@ def intercept_for_wrappers(op: Op, handler: Callable[..., Any]) -> object:
     return library
 
 
+def around_custom_backward(around: Callable[..., Any]) -> None:
+    """The engine runs the backward of each ``autograd.Function`` as ``around(backward, *args)``."""
+    node_class: Any = torch.autograd.function.BackwardCFunction
+    original = node_class.apply
+
+    @functools.wraps(original)
+    def apply(*args: Any) -> Any:
+        return around(original, *args)
+
+    node_class.apply = never_compiled_unless_inlined(apply)
+
+
 def before_to_dlpack(convert: Callable[[Any], Any]) -> None:
     """It reads the address in C++, with no hook. So it is replaced, in each module that has imported it."""
     original = C._to_dlpack

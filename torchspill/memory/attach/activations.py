@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch as private
+from torchspill.memory.attach import returned
 from torchspill.memory.paged import hits
 from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.tensor import PagedTensor, read_whole
+from torchspill.memory.pager.bundles import Bundle, Member
 from torchspill.memory.pager.in_place import Activation
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
@@ -24,10 +26,19 @@ class _Part(NamedTuple):
     layouts: list[Layout]
 
 
+class _Small(NamedTuple):
+    pager: Lender
+    member: Member
+    layouts: tuple[Layout]
+
+
+with torch.inference_mode(False):
+    _NOTHING = torch.empty(0, device=private.CPU)
+
 # The saved tensor, or an alias that keeps its version; that version; where its values are, and which layout
 # there is its own; and, of a leaf, the leaf, which is used while it lives, as autograd would see
 # ``leaf.data = other``. A plain tuple, as there is one for each operand of each op.
-_Saved: TypeAlias = tuple[Tensor, int, Activation | _Part | None, int, weakref.ref[Tensor] | None]
+_Saved: TypeAlias = tuple[Tensor, int, Activation | _Part | _Small | None, int, weakref.ref[Tensor] | None]
 
 
 class Activations:
@@ -76,9 +87,21 @@ class Activations:
                 return _kept(tensor)
             data_set = None if tensor.requires_grad else base
         alias, leaf = tensor.detach(), weakref.ref(tensor) if tensor.is_leaf else None
+        can_be_bundled = tensor.is_cpu and not isinstance(base, PagedTensor)
         with pager.counting:
-            activation = pager.in_place.keep_activation(alias, ordinary, data_set)
+            if pager.in_place.is_active or not can_be_bundled:
+                activation, member = pager.in_place.keep_activation(alias, ordinary, data_set), None
+            else:
+                activation, member = None, pager.bundles.add(ordinary)
             index = 0 if activation is None else len(activation.tensors) - 1
+            is_due = member is not None and pager.bundles.is_full
+        if is_due:
+            with pager.exclusive():
+                pager.prepare()
+                pager.seal_bundle()
+        if member is not None:
+            private.set_data(alias, _NOTHING)
+            return alias, private.version(tensor), _Small(pager, member, (Layout.of(tensor),)), 0, leaf
         if activation is None:
             del ordinary
             with pager.exclusive():
@@ -153,14 +176,39 @@ def _unpack(saved: _Saved) -> Tensor:
         # Its ops then need no dispatch. But a graph for second derivatives would hold such an alias for good.
         is_in_passing = isinstance(tensor, PagedTensor) and not torch.is_grad_enabled()
         real = hits.view_of(tensor, storage_of(tensor)) if is_in_passing else None
-        return tensor if real is None else real
-    if leaf is not None and (alive := leaf()) is not None:
-        return alive
-    if activation.storage is None:
+        values = tensor if real is None else real
+    elif leaf is not None and (alive := leaf()) is not None:
+        values = alive
+    elif isinstance(activation, _Small):
+        values = _unpack_small(*activation)
+    else:
         values = private.get_data(tensor)
-        if activation.storage is None:  # Or another thread has paged it meanwhile.
-            return values
-    storage = activation.storage
+        # Asked only now, as another thread may page it at any moment.
+        if (storage := activation.storage) is not None:
+            values = _read(storage, activation.layouts[index])
+            if storage.outside() is None:
+                return values
+    if (storage_ids := returned.running.storage_ids) is not None:
+        storage_ids.add(returned.storage_id_of(values))
+    return values
+
+
+def _read(storage: PagedStorage, layout: Layout) -> Tensor:
     with storage.pager.exclusive():
-        outside, layout = storage.outside(), activation.layouts[index]
+        outside = storage.outside()
         return read_whole(storage, layout) if outside is None else layout.over(outside)
+
+
+def _unpack_small(pager: Lender, member: Member, layouts: tuple[Layout]) -> Tensor:
+    with pager.counting:
+        home = member.home
+    if isinstance(home, PagedStorage):
+        return _read(home, layouts[0])
+    if isinstance(home, Bundle):
+        if (copy := home.copy) is None:
+            with pager.exclusive():
+                pager.prepare()
+                copy = pager.read(home.storage, 0, home.storage.nbytes)
+                pager.bundles.keep_copy(home, copy)
+        home = private.storage_at(copy.data_ptr() + member.start, member.nbytes, copy)
+    return layouts[0].over(home)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchspill import _torch as private
 from torchspill import _torchscript
 from torchspill.errors import TorchspillError
-from torchspill.memory.attach import activations
+from torchspill.memory.attach import activations, returned
 from torchspill.memory.paged import branching, hits
 from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.parameter import PagedParameter
@@ -21,6 +21,7 @@ def install() -> list[object]:
     """For good, since paged tensors can outlive their manager. The cache keeps the kernels registered."""
     private.accept_in_foreach(PagedTensor, PagedParameter)
     private.accept_in_make_fx(PagedTensor, PagedParameter)
+    private.around_custom_backward(returned.copy_what_was_saved)
     private.before_to_dlpack(alias_if_paged)
     private.before_saved_tensor_hooks_are_forbidden(activations.step_aside)
     private.trace_as_attribute_in_subgraphs(PagedTensor, "traceable_copy", _refuse_to_write)

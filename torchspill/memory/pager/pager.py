@@ -19,6 +19,7 @@ from torchspill._sizes import MIB
 from torchspill.errors import TorchspillError
 from torchspill.memory.options import Options
 from torchspill.memory.pager.allocator import Allocator
+from torchspill.memory.pager.bundles import Bundles
 from torchspill.memory.pager.copier import Copier
 from torchspill.memory.pager.exclusion import Exclusion
 from torchspill.memory.pager.exposure import Exposure
@@ -70,6 +71,7 @@ class Pager:
         self.allocator = allocator
         self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         self.shared = SharedStorages()
+        self.bundles = Bundles(self.block_bytes)
         self.in_place = InPlace(limit, self.ledger, self.ram.host)
         self._next_check = 0.0
         self.leases = Leases(self.ram, self.forecast)
@@ -187,6 +189,15 @@ class Pager:
         activation.hand_to(storage)
         return storage
 
+    def seal_bundle(self) -> None:
+        def adopt(ordinary: UntypedStorage) -> PagedStorage:
+            storage = self.adopt(ordinary, ACTIVATION)
+            self.shared.note_saved(storage, storage.nbytes)
+            return storage
+
+        if (bundle := self.bundles.seal(adopt)) is not None:
+            self.page_if_unshared(bundle)
+
     def _leave_place(self, storage: PagedStorage) -> None:
         self.in_place.remove(storage)
         self.relabel(storage, storage.label)  # It may have had no role.
@@ -239,18 +250,21 @@ class Pager:
             self.start_moving()
 
     def _count_shared(self) -> None:
-        self.ram.held_elsewhere = self.shared.activation_bytes[False]
+        self.ram.held_elsewhere = self.shared.activation_bytes[False] + self.bundles.counted_bytes
         if self.gpu is not None:
             self.gpu.held_elsewhere = self.shared.activation_bytes[True]
 
     def page_all_unshared(self) -> None:
         self._adoption_failed = False
         self.prepare()
+        while self.bundles.waiting_bytes:
+            self.seal_bundle()
         for storage in self.shared:
             self.page_if_unshared(storage)
 
     def begin_pass(self, kind: Hashable, trains: bool, *, behind: bool = False) -> None:
         self._exposure.end()
+        self.bundles.recount()
         self.in_place.passes += 1
         self.tidy()
         self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)

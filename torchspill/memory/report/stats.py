@@ -50,7 +50,9 @@ def collect_stats(pager: Lender) -> Stats:
     managed = dict.fromkeys((kind.value for kind in Kind), 0)
     for storage in () if pager.closed else pager.storages:
         managed[storage.label.kind.value] += pager.shared.counted_bytes(storage)
-    managed[Kind.ACTIVATION.value] += 0 if pager.closed else pager.in_place.activation_bytes()
+    managed[Kind.ACTIVATION.value] += (
+        0 if pager.closed else pager.in_place.activation_bytes() + pager.bundles.waiting_bytes
+    )
     shared = [*pager.shared, *pager.in_place.aliased_storages()]
     stats = Stats(
         budget_bytes={ram.host.name: ram.limit, ram.disk.name: ram.disk.budget},

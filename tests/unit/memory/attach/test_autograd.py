@@ -6,7 +6,7 @@ from torch import nn, optim
 
 import torchspill
 
-from support import evict_all
+from support import assert_same_bits, evict_all
 from support.models import MLP
 from support.training import assert_matches
 
@@ -29,6 +29,49 @@ def test_a_retained_graph_runs_twice():
         return [parameter.grad for parameter in model.parameters()]
 
     assert_matches(MLP, program)
+
+
+class KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gradient):
+        ctx.save_for_backward(gradient)
+        return (x * gradient).sum()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize("budget", ["1GiB", "1MiB"])
+@pytest.mark.parametrize("saved", ["weight", "frozen", "constant", "result", "result that is held"])
+@pytest.mark.parametrize("size", [8, 2048, 20_000])
+def test_a_saved_tensor_that_is_returned_as_a_gradient_is_not_written_to(size, saved, budget):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(size), requires_grad=saved != "frozen")
+            self.ballast = nn.Parameter(torch.ones(1 << 19))
+            self.held = []
+
+        def forward(self, x):
+            gradient = self.weight
+            if saved not in ("weight", "frozen"):
+                gradient = torch.randn(size, requires_grad=saved != "constant") * 2
+            self.held += [gradient] * ("held" in saved)
+            return KnownGradient.apply(x, gradient)
+
+    results = []
+    for is_managed in (False, True):
+        torch.manual_seed(0)
+        model, x, y = Model(), torch.ones(size, requires_grad=True), torch.ones(size, requires_grad=True)
+        manager = is_managed and torchspill.manage(model, budget)
+        loss = model(x)
+        for _ in range(3):
+            loss.backward(retain_graph=True)
+        model(y).backward()
+        results.append([x.grad, y.grad.mul_(10), model.weight, model.held])
+    assert_same_bits(results[1], results[0])
+    assert bool(manager.stats().bytes_written) == (budget == "1MiB")
 
 
 def test_function_transforms():

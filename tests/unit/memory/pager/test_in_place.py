@@ -2,10 +2,7 @@
 
 import copy
 import ctypes
-import gc
-import sys
 import threading
-from unittest import mock
 
 import pytest
 import torch
@@ -14,25 +11,20 @@ from torch import nn
 
 import torchspill
 
-from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, is_paged
+from support import (
+    KIB,
+    MIB,
+    assert_paged_within_budget,
+    assert_same_bits,
+    evict_all,
+    is_paged,
+    python,
+    result_of,
+)
+from support.calls import python_calls
 from support.inside import assert_ledger_matches_blocks
 from support.models import MLP, MODELS
 from support.training import train
-
-
-def python_calls(action):
-    """Once it is warm, and with the clocks stopped, since memory is measured by the clock."""
-    calls = []
-    with mock.patch("time.monotonic", float), mock.patch("time.perf_counter", float):
-        for _ in range(3):
-            action()
-        gc.collect()
-        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code) if event == "call" else None)
-        try:
-            action()
-        finally:
-            sys.setprofile(None)
-    return len(calls)
 
 
 @pytest.mark.parametrize(
@@ -52,17 +44,26 @@ def test_an_op_makes_few_python_calls(op, most):
 
 
 def test_a_step_makes_few_python_calls_for_each_layer():
-    def added_calls(depth):
-        counts = []
-        for is_managed in (False, True):
-            model = MLP(depth=depth)
-            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-            manager = is_managed and torchspill.manage(model, "64MiB")
-            counts.append(python_calls(lambda m=model, o=optimizer: train(m, [o], steps=1)))
-        manager.close()
-        return counts[1] - counts[0]
+    """In a process of its own, so that nothing that other tests have left adds calls."""
+    source = """
+        import torchspill
+        from support.calls import python_calls
+        from support.models import MLP
+        from support.training import train
 
-    assert (added_calls(12) - added_calls(4)) / 8 <= 180
+        def added_calls(depth):
+            counts = []
+            for is_managed in (False, True):
+                model = MLP(depth=depth)
+                optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+                manager = is_managed and torchspill.manage(model, "64MiB")
+                counts.append(python_calls(lambda: train(model, [optimizer], steps=1)))
+            manager.close()
+            return counts[1] - counts[0]
+
+        print((added_calls(12) - added_calls(4)) / 8)
+    """
+    assert 0 < result_of(python(source)) <= 180
 
 
 def twins(build, program, budget):
