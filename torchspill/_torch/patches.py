@@ -56,14 +56,18 @@ def intercept_for_wrappers(op: Op, handler: Callable[..., Any]) -> object:
 
 def around_custom_backward(around: Callable[..., Any]) -> None:
     """The engine runs the backward of each ``autograd.Function`` as ``around(backward, *args)``."""
-    node_class: Any = torch.autograd.function.BackwardCFunction
-    original = node_class.apply
 
-    @functools.wraps(original)
-    def apply(*args: Any) -> Any:
-        return around(original, *args)
+    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled_unless_inlined
+        @functools.wraps(original)
+        def apply(*args: Any) -> Any:
+            return around(original, *args)
 
-    node_class.apply = never_compiled_unless_inlined(apply)
+        return apply
+
+    node_class = torch.autograd.function.BackwardCFunction
+    for name in {"apply", "apply_boxed"} & vars(node_class).keys():
+        setattr(node_class, name, wrapped(vars(node_class)[name]))
 
 
 def before_to_dlpack(convert: Callable[[Any], Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from torchspill import _torch as private
 from torchspill.memory.attach import returned
@@ -179,36 +179,46 @@ def _unpack(saved: _Saved) -> Tensor:
         values = tensor if real is None else real
     elif leaf is not None and (alive := leaf()) is not None:
         values = alive
-    elif isinstance(activation, _Small):
-        values = _unpack_small(*activation)
+    elif returned.running.unpacked is None:
+        return _values_of(tensor, activation, index)[0]
     else:
-        values = private.get_data(tensor)
-        # Asked only now, as another thread may page it at any moment.
-        if (storage := activation.storage) is not None:
-            values = _read(storage, activation.layouts[index])
-            if storage.outside() is None:
-                return values
-    if (storage_ids := returned.running.storage_ids) is not None:
-        storage_ids.add(returned.storage_id_of(values))
+        with torch.inference_mode(False), torch.no_grad():
+            found, is_a_copy = _values_of(tensor, activation, index)
+            if is_a_copy:
+                return found
+            # A custom backward may write to it. With the same version, others that saved it will notice.
+            private.set_data(values := tensor.detach(), found)
+    if returned.running.unpacked is not None:
+        returned.note_unpacked(values)
     return values
 
 
-def _read(storage: PagedStorage, layout: Layout) -> Tensor:
-    with storage.pager.exclusive():
-        outside = storage.outside()
-        return read_whole(storage, layout) if outside is None else layout.over(outside)
+def _values_of(alias: Tensor, activation: Activation | _Part | _Small, index: int) -> tuple[Tensor, bool]:
+    """With whether they are a copy."""
+    if isinstance(activation, _Small):
+        with activation.pager.counting:
+            home = activation.member.home
+        if isinstance(home, Bundle):
+            return activation.layouts[0].over(_cut_out(activation.pager, home, activation.member)), True
+        if not isinstance(home, PagedStorage):
+            return activation.layouts[0].over(home), False
+    else:
+        values = private.get_data(alias)
+        # Asked only now, as another thread may page it at any moment.
+        if activation.storage is None:
+            return values, False
+        home = activation.storage
+    with home.pager.exclusive():
+        outside, layout = home.outside(), activation.layouts[index]
+        return (read_whole(home, layout), True) if outside is None else (layout.over(outside), False)
 
 
-def _unpack_small(pager: Lender, member: Member, layouts: tuple[Layout]) -> Tensor:
-    with pager.counting:
-        home = member.home
-    if isinstance(home, PagedStorage):
-        return _read(home, layouts[0])
-    if isinstance(home, Bundle):
-        if (copy := home.copy) is None:
-            with pager.exclusive():
-                pager.prepare()
-                copy = pager.read(home.storage, 0, home.storage.nbytes)
-                pager.bundles.keep_copy(home, copy)
-        home = private.storage_at(copy.data_ptr() + member.start, member.nbytes, copy)
-    return layouts[0].over(home)
+def _cut_out(pager: Lender, bundle: Bundle, member: Member) -> UntypedStorage:
+    if (copy := bundle.copy) is None:
+        with pager.exclusive():
+            pager.prepare()
+            copy = pager.read(bundle.storage, 0, bundle.storage.nbytes)
+            pager.bundles.keep_copy(bundle, copy)
+    part = private.storage_at(copy.data_ptr() + member.start, member.nbytes, copy)
+    # torch's own formulas only read it. A custom backward may write to it, or free it.
+    return part if returned.running.unpacked is None else part.clone()  # type: ignore[no-untyped-call]

@@ -6,10 +6,11 @@ backward pass to what the first had saved. Without hooks, autograd sees the othe
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
 from torchspill.memory.paged.tensor import PagedTensor
@@ -18,34 +19,37 @@ from torchspill.memory.stateful.layout import Layout
 
 class _Backward(threading.local):
     # While a custom backward runs, what it has unpacked that is not a copy.
-    storage_ids: set[int | None] | None = None
+    unpacked: weakref.WeakSet[UntypedStorage] | None = None
 
 
 running = _Backward()
 
 
-def storage_id_of(value: object) -> int | None:
-    has_one = isinstance(value, PagedTensor) or (isinstance(value, Tensor) and private.is_ordinary(value))
-    return private.storage_id(private.own_storage(value)) if has_one else None  # type: ignore[arg-type]
+def note_unpacked(tensor: Tensor) -> None:
+    if running.unpacked is not None and _has_a_storage(tensor):
+        running.unpacked.add(private.own_storage(tensor))
+
+
+def _has_a_storage(value: object) -> bool:
+    return isinstance(value, PagedTensor) or (isinstance(value, Tensor) and private.is_ordinary(value))
 
 
 @private.never_compiled_unless_inlined
 def copy_what_was_saved(backward: Callable[..., Any], *args: Any) -> Any:
-    outer, saved = running.storage_ids, set[int | None]()
-    running.storage_ids = saved
+    outer, saved = running.unpacked, weakref.WeakSet[UntypedStorage]()
+    running.unpacked = saved
     try:
         gradients = backward(*args)
     finally:
-        running.storage_ids = outer
-    saved.discard(None)
+        running.unpacked = outer
     if not saved:
         return gradients
 
     def own(gradient: Any) -> Any:
-        if storage_id_of(gradient) not in saved or not Layout.of(gradient).is_dense():
-            return gradient  # One with gaps is never taken over.
-        # A view is, even without hooks. But a weight that is in place is itself unpacked as a view.
+        if not (_has_a_storage(gradient) and private.own_storage(gradient) in saved):
+            return gradient
+        # A view is taken over even without hooks. But a weight that is in place is itself unpacked as one.
         is_itself = isinstance(private.base_of(gradient), PagedTensor | None)
-        return gradient.clone() if is_itself else gradient
+        return gradient.clone() if is_itself and Layout.of(gradient).is_dense() else gradient
 
     return tuple(map(own, gradients)) if isinstance(gradients, tuple) else own(gradients)

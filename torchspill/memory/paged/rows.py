@@ -10,6 +10,8 @@ from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage
 
+_ROWS_AT_ONCE = 1 << 14
+
 
 def spans_of_rows(call: Call, storage: PagedStorage, table: Layout) -> list[Span] | None:
     """For the op's first argument. None if that is to be fetched whole.
@@ -20,16 +22,21 @@ def spans_of_rows(call: Call, storage: PagedStorage, table: Layout) -> list[Span
     half = storage.pager.ram.limit // 2
     if storage.nbytes <= half or storage.on_gpu or not (table.shape and all(table.shape)):
         return None
-    if (indices := _indices(call)) is None:
+    if not storage.blocks or (indices := _indices(call)) is None:
         return None
-    with private.without_dispatch():
-        # One that is out of range is for the kernel to refuse.
-        rows = indices.long().clamp(0, table.shape[0] - 1).unique().tolist() or [0]
     start, stop = table._replace(shape=table.shape[1:], stride=table.stride[1:]).byte_range()
-    pitch = table.stride[0] * table.dtype.itemsize
-    ranges = [(start + row * pitch, stop + row * pitch) for row in rows]
-    if sum(block.size for block in {b for each in ranges for b in storage.blocks_over(*each)}) > half:
-        return None
+    pitch, lead = table.stride[0] * table.dtype.itemsize, storage.backing.lead
+    blocks, size, wanted = storage.blocks, storage.blocks[0].size, set[int]()
+    with private.without_dispatch():
+        for rows in indices.reshape(-1).split(_ROWS_AT_ONCE):
+            # One that is out of range is for the kernel to refuse.
+            at = rows.long().clamp(0, table.shape[0] - 1) * pitch + lead
+            first_and_last = (at + start) // size * len(blocks) + (at + stop - 1) // size
+            for first, last in (divmod(pair, len(blocks)) for pair in first_and_last.unique().tolist()):
+                wanted.update(range(first, last + 1))
+            if len(wanted) * size > half:
+                return None
+    ranges = [blocks[index].byte_range for index in sorted(wanted or {0})]
     _, end = table.byte_range()  # An empty span there, so that the real storage reaches as far.
     return [(storage, *each, Mode.READ) for each in (*ranges, (end, end))]
 

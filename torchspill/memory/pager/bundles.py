@@ -6,7 +6,7 @@ into one storage. The backward pass reads that once, and cuts them out of the co
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import UntypedStorage
 
@@ -22,10 +22,11 @@ _COPIES_KEPT = 2
 
 
 class Bundle:
-    __slots__ = ("__weakref__", "copy", "storage")
+    __slots__ = ("__weakref__", "copy", "members", "storage")
 
-    def __init__(self, storage: PagedStorage) -> None:
+    def __init__(self, storage: PagedStorage, members: list["Member"]) -> None:
         self.storage = storage
+        self.members = [weakref.ref(member) for member in members]
         self.copy: UntypedStorage | None = None
 
 
@@ -49,6 +50,7 @@ class Bundles:
         self._waiting: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         # Those that have died since the last count are in it.
         self.counted_bytes = 0
+        self._sealed: weakref.WeakKeyDictionary[Bundle, None] = weakref.WeakKeyDictionary()
         self._copied: deque[weakref.ref[Bundle]] = deque()
 
     @property
@@ -95,10 +97,18 @@ class Bundles:
         for member in members:
             assert isinstance(member.home, UntypedStorage)
             copy_bytes(joined.data_ptr() + member.start, member.home.data_ptr(), member.nbytes)
-        bundle = Bundle(adopt(joined))
+        bundle = Bundle(adopt(joined), members)
+        self._sealed[bundle] = None
         for member in members:
             member.home = bundle
         return bundle.storage
+
+    def stragglers(self) -> Iterator[tuple[PagedStorage, Member]]:
+        """Those that keep a bundle which is mostly dead, as a metric that was never detached would."""
+        for bundle in list(self._sealed):
+            members = [m for each in bundle.members if (m := each()) is not None and m.home is bundle]
+            if sum(member.nbytes for member in members) <= bundle.storage.nbytes // 2:
+                yield from ((bundle.storage, member) for member in members)
 
     def keep_copy(self, bundle: Bundle, copy: UntypedStorage) -> None:
         bundle.copy = copy

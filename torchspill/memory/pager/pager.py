@@ -190,13 +190,21 @@ class Pager:
         return storage
 
     def seal_bundle(self) -> None:
-        def adopt(ordinary: UntypedStorage) -> PagedStorage:
-            storage = self.adopt(ordinary, ACTIVATION)
-            self.shared.note_saved(storage, storage.nbytes)
-            return storage
-
-        if (bundle := self.bundles.seal(adopt)) is not None:
+        if (bundle := self.bundles.seal(self._adopt_saved)) is not None:
             self.page_if_unshared(bundle)
+
+    def _unbundle_stragglers(self) -> None:
+        for bundle, member in self.bundles.stragglers():
+            alone = self._adopt_saved(
+                self._copier.copy_out(bundle, member.start, member.start + member.nbytes)
+            )
+            member.home = alone
+            self.page_if_unshared(alone)
+
+    def _adopt_saved(self, ordinary: UntypedStorage) -> PagedStorage:
+        storage = self.adopt(ordinary, ACTIVATION)
+        self.shared.note_saved(storage, storage.nbytes)
+        return storage
 
     def _leave_place(self, storage: PagedStorage) -> None:
         self.in_place.remove(storage)
@@ -264,6 +272,7 @@ class Pager:
 
     def begin_pass(self, kind: Hashable, trains: bool, *, behind: bool = False) -> None:
         self._exposure.end()
+        self._unbundle_stragglers()
         self.bundles.recount()
         self.in_place.passes += 1
         self.tidy()

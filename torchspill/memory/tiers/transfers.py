@@ -158,6 +158,7 @@ class Transfers:
         for verb, threads in self._threads.items():
             self._send(verb)
             threads.shutdown()
+        self.finished.clear()
 
 
 def _copy(transfers: list[Transfer]) -> None:

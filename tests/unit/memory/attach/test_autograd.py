@@ -74,6 +74,57 @@ def test_a_saved_tensor_that_is_returned_as_a_gradient_is_not_written_to(size, s
     assert bool(manager.stats().bytes_written) == (budget == "1MiB")
 
 
+class BoxedKnownGradient(KnownGradient):
+    """As torch.compile's are. torch 2.11 ignores this."""
+
+    boxed_grads_call = True
+
+
+def test_a_boxed_backward_that_returns_a_weight():
+    model, x = nn.Linear(64, 64), torch.ones(64, requires_grad=True)
+    expected = model.bias.detach().clone()
+    model.forward = lambda x: BoxedKnownGradient.apply(x, model.bias)
+    torchspill.manage(model, "1GiB")
+    model(x).backward()
+    assert_same_bits([x.grad.mul_(10), model.bias], [expected * 10, expected])
+
+
+@pytest.mark.parametrize("budget", ["1GiB", "1MiB"])
+@pytest.mark.parametrize("layers_after", [0, 80])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_custom_backward_that_writes_to_what_another_op_saved(budget, layers_after, mode):
+    """Plain PyTorch raises. A write to a copy harms nothing, so the right gradient will do too."""
+
+    class Scribble(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].mul_(3)
+            return gradient
+
+    def forward(x, middle=Scribble.apply):
+        x = middle(x.tanh())
+        for _ in range(layers_after):
+            x = x.sin()
+        return x.sum()
+
+    model, x = nn.Linear(1024, 512), torch.randn(2048, requires_grad=True)
+    model.forward = forward
+    torchspill.manage(model, budget)
+    loss, expected = model(x), torch.autograd.grad(forward(x, torch.clone), x)
+    try:
+        with mode():
+            actual = torch.autograd.grad(loss, x)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+    else:
+        assert_same_bits(actual, expected)
+
+
 def test_function_transforms():
     def program(model):
         def loss(weights, row):

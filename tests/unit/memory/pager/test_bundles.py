@@ -84,6 +84,21 @@ def test_they_are_counted_and_go_with_their_graph():
     assert manager.stats().managed_bytes["activation"] == 0
 
 
+def test_a_small_graph_that_is_kept_does_not_keep_its_bundle():
+    class WithAMetric(Deep):
+        def forward(self, hidden):
+            self.metrics.append((self.probe * 3).sin().sum())
+            return super().forward(hidden)
+
+    model = WithAMetric()
+    model.probe, model.metrics = torch.randn(1024, requires_grad=True), []
+    manager = torchspill.manage(model, "1MiB")
+    train(model, "sgd", steps=4)
+    assert manager.stats().managed_bytes["activation"] <= 3 * 4 * KIB + 64 * KIB
+    for metric in model.metrics:
+        assert_same_bits(torch.autograd.grad(metric, model.probe)[0], (model.probe * 3).cos() * 3)
+
+
 def test_a_bundle_is_a_few_compute_steps():
     model = Deep().requires_grad_(False)
     manager = torchspill.manage(model, "1MiB")
