@@ -20,7 +20,7 @@ import torchspill
 from torchspill import load_checkpoint, save_checkpoint
 from torchspill.testing import DistributedTest
 
-from support import ROOT, assert_paged_within_budget, assert_same_bits, inside, is_paged
+from support import ROOT, assert_paged_within_budget, assert_same_bits, inside, is_paged, ordinary
 from support.sharded import Tied, seed_by_rank, shard, train, whole
 
 SPREADS = {"fsdp": shard, "ddp": DistributedDataParallel}
@@ -85,7 +85,11 @@ class Stages(DistributedTest):
         with torch.no_grad():
             other[0].weight.zero_()
         dcp.load(other.state_dict(), checkpoint_id=f"{path}-stock")
-        assert_same_bits(*(whole(dict(each.named_parameters())) for each in (other, model)))
+        assert_same_bits(*(whole(dict(each[:2].named_parameters())) for each in (other, model)))
+        # torch's own saver takes what is not sharded to be the same on all ranks, and keeps one rank's.
+        of_each_rank = [torch.empty(4, 6) for _ in range(dist.get_world_size())]
+        dist.all_gather(of_each_rank, ordinary(model[2].weight))
+        assert any(torch.equal(ordinary(other[2].weight), each) for each in of_each_rank)
 
     def test_resume(self, folder):
         rank = dist.get_rank()

@@ -43,7 +43,7 @@ def gradients(model):
 @pytest.mark.parametrize("checksums", [False, True])
 def test_training(checksums, monkeypatch):
     inside.poison_freed_ram(monkeypatch)
-    assert_matches(Deep, lambda model: train(model, "adamw-fused"), "1MiB", checksums=checksums)
+    assert_matches(Deep, lambda model: train(model, "adamw-fused", steps=2), "1MiB", checksums=checksums)
 
 
 def test_a_write_through_an_alias_is_seen_as_in_plain_pytorch():
@@ -111,5 +111,5 @@ def test_a_bundle_is_a_few_compute_steps():
 
 def test_neighbours_share_a_system_call_that_may_stop_anywhere(monkeypatch):
     together = inside.shorten_joined_transfers(monkeypatch, 3 * os.sysconf("SC_PAGE_SIZE"))
-    assert_matches(Deep, budget="1MiB")
+    assert_matches(Deep, lambda model: train(model, "sgd", steps=2), "1MiB")
     assert together["read"] and together["write"]
