@@ -36,8 +36,8 @@ def _has_a_storage(value: object) -> bool:
 
 @private.never_compiled_unless_inlined
 def copy_what_was_saved(backward: Callable[..., Any], *args: Any) -> Any:
-    outer, saved = running.unpacked, weakref.WeakSet[UntypedStorage]()
-    running.unpacked = saved
+    saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+    outer, running.unpacked = running.unpacked, saved
     try:
         gradients = backward(*args)
     finally:

@@ -24,7 +24,11 @@ class Circumstances(NamedTuple):
         return cls(torch.get_num_threads(), _flushes_denormals(), private.dispatch_keys(), stream)
 
     def rounds_like(self, other: "Circumstances") -> bool:
-        return self[:2] == other[:2] and self.stream == other.stream
+        return (
+            self.threads == other.threads
+            and self.flushes_denormals == other.flushes_denormals
+            and self.stream == other.stream
+        )
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

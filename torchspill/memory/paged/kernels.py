@@ -108,7 +108,7 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
         result = run_kernel(call.with_tensors(lambda tensor: reals.get(id(tensor), tensor)), operands)
         for real in reals.values() if call.facts.must_be_awaited else ():
             private.wait_for_functional_collective(real)
-    if call.facts.can_hit:
+    if call.facts.can_hit:  # It resizes nothing, and returns no view of an operand.
         return call.args[0] if call.facts.written and result is not None else result
 
     for wrapper, storage, layout, mode in operands:
