@@ -13,6 +13,7 @@ import sys
 import threading
 from types import SimpleNamespace
 
+import torch
 from torch import nn
 
 from torchspill import _progress
@@ -38,6 +39,10 @@ def is_paged(tensor):
     return storage.outside() is None or (storage.reals is not None and not storage.is_aliased())
 
 
+def is_in_place(tensor):
+    return isinstance(tensor, PagedTensor) and storage_of(tensor).reals is not None
+
+
 def paged(manager, tensor):
     """A paged copy of ``tensor``, with the same strides."""
     holder = nn.ParameterList([nn.Parameter(tensor.detach().clone(), requires_grad=False)])
@@ -53,7 +58,7 @@ def count_storages(tensors):
 def evict_all(manager):
     pager = manager._pager
     with pager.exclusive():
-        pager.start_moving()
+        pager.move_everything()
         pager.page_all_unshared()
         for frame in [frame for frame in pager.gpu.residents if not frame.pins] if pager.gpu else ():
             pager.gpu.evict(frame)
@@ -67,10 +72,12 @@ def evict_all(manager):
 def assert_ledger_matches_blocks(manager):
     ledger, stats, pager = manager.ledger, manager.stats(), manager._pager
     blocks = [block for storage in pager.storages for block in storage.blocks]
-    in_place = sum(storage.backing.padded_bytes for storage in pager.storages if storage.reals is not None)
-    for tier, others in (("cpu", in_place + pager.in_place.activation_bytes()), ("disk", 0)):
+    count = pager.in_place[torch.device("cpu")]
+    in_place = count.activation_bytes() + sum(s.nbytes for s in pager.storages if s.reals is not None)
+    for tier, others in (("cpu", in_place), ("disk", 0)):
         assert ledger.total(tier) == others + sum(block.size for block in blocks if block.tier == tier)
-    assert ledger.total("cpu") + pager.ram.host.pooled_bytes == stats.used_bytes["cpu"]
+    idle = pager.ram.host.pooled_bytes + (0 if count.has_everything else count.limit - in_place)
+    assert ledger.total("cpu") + idle == stats.used_bytes["cpu"]
     assert ledger.total(state=TensorState.COMPUTE) == stats.pinned_bytes
 
 

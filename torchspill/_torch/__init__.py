@@ -114,6 +114,7 @@ from torchspill._torch.tensors import (
     storage_id,
     storage_is_held,
     swap_contents,
+    tensor_over,
     without_dispatch,
     without_subclass_functions,
     without_torch_function,

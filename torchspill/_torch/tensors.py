@@ -36,6 +36,19 @@ def storage_at(address: int, nbytes: int, owner: object = None, device: torch.de
     return storage  # type: ignore[no-any-return]
 
 
+_empty_tensors: dict[tuple[torch.dtype, torch.device, bool], Tensor] = {}
+
+
+def tensor_over(storage: UntypedStorage, dtype: torch.dtype, *layout: Any) -> Tensor:
+    """With this offset, shape and stride. No tracer sees it being made."""
+    with without_dispatch(), without_torch_function():
+        key = dtype, storage.device, torch.is_inference_mode_enabled()
+        if (empty := _empty_tensors.get(key)) is None:
+            with C._DisableFuncTorch():
+                empty = _empty_tensors[key] = torch.empty(0, dtype=dtype, device=storage.device)
+        return get_data(empty).set_(storage, *layout)
+
+
 storage_id: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 
 
@@ -64,12 +77,15 @@ def borrows_its_memory(storage: UntypedStorage) -> bool:
 
 
 _keys_of = C._dispatch_keys
-_ORDINARY_ON_THE_CPU = bits_of(Key.CPU, Key.ADInplaceOrView, Key.AutogradCPU, Key.AutocastCPU)
+_COMMONEST_KEYS = {
+    bits_of(Key.CPU, Key.ADInplaceOrView, Key.AutogradCPU, Key.AutocastCPU),
+    bits_of(Key.CUDA, Key.ADInplaceOrView, Key.AutogradCUDA, Key.AutocastCUDA),
+}
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is only a layout over memory: not sparse, nested, lazy, meta, or a wrapper."""
-    return _keys_of(tensor).raw_repr() == _ORDINARY_ON_THE_CPU or (
+    return _keys_of(tensor).raw_repr() in _COMMONEST_KEYS or (
         not tensor.is_meta
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor._python_dispatch)  # type: ignore[attr-defined]

@@ -76,7 +76,7 @@ class Activations:
         nbytes = ordinary.nbytes()
         if nbytes < SMALLEST_PAGED_BYTES and (base is None or not isinstance(base, PagedTensor)):
             return _kept(tensor)
-        if not (tensor.is_cpu or pager.already_serves(tensor.device)):
+        if (in_place := pager.in_place.get(tensor.device)) is None:
             return _kept(tensor)
         if base is not None and not isinstance(base, PagedTensor) and nn.Parameter in type(base).__mro__:
             return _kept(tensor)
@@ -89,8 +89,8 @@ class Activations:
         alias, leaf = tensor.detach(), weakref.ref(tensor) if tensor.is_leaf else None
         can_be_bundled = tensor.is_cpu and not isinstance(base, PagedTensor)
         with pager.counting:
-            if pager.in_place.is_active or not can_be_bundled:
-                activation, member = pager.in_place.keep_activation(alias, ordinary, data_set), None
+            if in_place.has_everything or not can_be_bundled:
+                activation, member = in_place.keep_activation(alias, ordinary, data_set), None
             else:
                 activation, member = None, pager.bundles.add(ordinary)
             index = 0 if activation is None else len(activation.tensors) - 1
@@ -105,9 +105,9 @@ class Activations:
         if activation is None:
             del ordinary
             with pager.exclusive():
-                pager.start_moving()
+                pager.start_moving(tensor.device)
                 pager.prepare()
-                pager.page_activation(activation := Activation(pager.in_place, None, alias))
+                pager.page_activation(activation := Activation(in_place, None, alias))
         return alias, private.version(tensor), activation, index, leaf
 
 
@@ -187,7 +187,8 @@ def _unpack(saved: _Saved) -> Tensor:
             if is_a_copy:
                 return found
             # A custom backward may write to it. With the same version, others that saved it will notice.
-            private.set_data(values := tensor.detach(), found)
+            with private.without_dispatch():
+                private.set_data(values := Tensor.detach(tensor), found)
     if returned.running.unpacked is not None:
         returned.note_unpacked(values)
     return values

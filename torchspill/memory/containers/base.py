@@ -27,6 +27,7 @@ class BaseSTContainer(ABC):
         self.compute_step_dict = compute_step_dict
         self.total_step = total_step
         self.device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        self._tier = self.device.type
         self._clear()
 
     def create(self, tensors: Iterable[StatefulTensor]) -> None:
@@ -37,7 +38,7 @@ class BaseSTContainer(ABC):
 
     def pop(self) -> StatefulTensor | None:
         """The next victim, not yet moved. Entries that cannot be evicted are dropped on the way."""
-        while not self.empty():
+        while len(self):
             tensor = self._take()
             if tensor.state not in (TensorState.COMPUTE, TensorState.FREE) and self._is_on_device(tensor):
                 return tensor
@@ -47,7 +48,7 @@ class BaseSTContainer(ABC):
         return len(self) == 0
 
     def _is_on_device(self, tensor: StatefulTensor) -> bool:
-        if tensor.tier != self.device.type:
+        if tensor.tier != self._tier:
             return False
         return self.device.index is None or tensor.tier == "cpu" or tensor.device == self.device
 

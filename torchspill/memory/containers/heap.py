@@ -28,7 +28,7 @@ class HeapSTContainer(BaseSTContainer):
             return
         del self._holder_of[self._ticket_of.pop(tensor)]
         # A void ticket stays in the heap until it surfaces, or until most tickets are void.
-        if len(self._heap) > 2 * len(self):
+        if len(self._heap) > 2 * len(self._ticket_of):
             self._heap = [entry for entry in self._heap if entry[1] in self._holder_of]
             heapq.heapify(self._heap)
 

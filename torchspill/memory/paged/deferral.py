@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchspill import _torch as private
@@ -23,6 +22,7 @@ from torchspill.memory.paged import elementwise
 from torchspill.memory.paged.circumstances import Circumstances
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.op_facts import Call, facts_of
+from torchspill.memory.paged.trials import Trials
 from torchspill.memory.pager.exclusion import note_progress
 from torchspill.memory.stateful.blocks import Kind, Label, Mode
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
@@ -35,13 +35,15 @@ _TRAINING_STATE = (Kind.GRADIENT, Kind.OPTIMIZER_STATE)
 class DeferredOp:
     """``call`` has small stand-ins for its paged operands, and copies of its scalar ones."""
 
-    def __init__(self, call: Call, operands: list[Operand], round: int, serial: int) -> None:
+    def __init__(
+        self, call: Call, operands: list[Operand], earlier: list["DeferredOp"], round: int, serial: int
+    ) -> None:
         self.call = call
         self.operands = operands
         self.round = round
         self.serial = serial
-        self.earlier = list(dict.fromkeys(_last_ops(operand.storage for operand in operands)))
-        self.depth: int = 1 + max((op.depth for op in self.earlier), default=0)
+        self.earlier = earlier
+        self.depth: int = 1 + max([op.depth for op in earlier], default=0)
         self.done = False
         # Where the result goes, if the op cannot compute straight into it.
         self.result: Operand | None = None
@@ -69,8 +71,8 @@ class DeferredOp:
 
     def _zeroes_a_whole_storage(self) -> bool:
         _, storage, layout, _ = self.operands[0]
-        whole = layout.byte_range() == (0, storage.nbytes) and storage.ordinary is None
-        return whole and self.call.facts.name in ("zero_", "_foreach_zero_")
+        zeroes = self.call.facts.name in ("zero_", "_foreach_zero_")
+        return zeroes and layout.byte_range() == (0, storage.nbytes) and storage.ordinary is None
 
 
 class Deferrals:
@@ -81,6 +83,7 @@ class Deferrals:
         self._serials = itertools.count()
         self._round = 0
         self._stepped: set[int] = set()
+        self._trials = Trials()
         self._results = itertools.count()
 
     def __len__(self) -> int:
@@ -104,15 +107,14 @@ class Deferrals:
         """Whether the op was deferred, and if so what it returns. All operands are paged or scalars."""
         if not (_is_worth_deferring(call, operands) and _can_be_deferred(call, operands)):
             return False, None
-        try:
-            stand_ins = {
-                id(o.wrapper): torch.ones(2, dtype=o.layout.dtype, device=o.storage.device) for o in operands
-            }
-            later = call.with_tensors(lambda t: stand_ins[id(t)] if id(t) in stand_ins else t.clone())
-            sample = later.run()
-        except Exception:
+        if (trial := self._trials.of(call, operands)) is None:
             return False, None  # So that bad arguments raise at the call, in the kernel's own words.
-        held = [Operand(stand_ins[id(wrapper)], *rest) for wrapper, *rest in operands]  # type: ignore[arg-type]
+        stand_ins, sample = trial
+        by_id = {id(o.wrapper): stand_in for o, stand_in in zip(operands, stand_ins, strict=True)}
+        later = call.with_tensors(lambda t: by_id[id(t)] if id(t) in by_id else t.clone())
+        held = [
+            Operand(by_id[id(wrapper)], storage, layout, mode) for wrapper, storage, layout, mode in operands
+        ]
         if call.facts.written:
             self._add(later, held)
             return True, elementwise.written_result(call)
@@ -128,6 +130,8 @@ class Deferrals:
         # It outlives its pass, so its order of birth there would not name it.
         label = Label(Kind.TEMPORARY, source.label.name, ("deferred", next(self._results)))
         created = source.pager.create(nbytes, label, 0, source.device)
+        if not created.is_out_of_reach():
+            return False, None
         result = Operand(_only_tensor(sample), created, layout, Mode.OVERWRITE)
         wrapper = wrap(result.storage, layout)
         if call.facts.into is not None:
@@ -138,9 +142,12 @@ class Deferrals:
         return True, [wrapper] if isinstance(sample, list) else wrapper
 
     def _add(self, call: Call, operands: list[Operand], result: Operand | None = None) -> None:
-        last_ops = _last_ops(operand.storage for operand in operands)
-        self._run([op for op in last_ops if op.round != self._round or op.depth >= _LONGEST_CHAIN])
-        op = DeferredOp(call, operands, self._round, next(self._serials))
+        storages = [operand.storage for operand in operands]
+        earlier = _last_ops(storages)
+        if overdue := [op for op in earlier if op.round != self._round or op.depth >= _LONGEST_CHAIN]:
+            self._run(overdue)
+            earlier = _last_ops(storages)
+        op = DeferredOp(call, operands, list(dict.fromkeys(earlier)), self._round, next(self._serials))
         op.result = result
         self._waiting[op.serial] = op
         for storage in op.storages():
@@ -157,8 +164,8 @@ class Deferrals:
         self, storages: Iterable[PagedStorage], before_each: Callable[[DeferredOp], None] | None = None
     ) -> None:
         """Runs every op that is waiting on these storages."""
-        if self._waiting:
-            self._run(_last_ops(storages), before_each)
+        if ops := _last_ops(storages):
+            self._run(ops, before_each)
 
     def run_overdue(self) -> None:
         """Runs what a forward pass had no use for, so that the old gradients go before the new ones come."""
@@ -221,17 +228,18 @@ def _is_worth_deferring(call: Call, operands: Sequence[Operand]) -> bool:
 
 
 def _can_be_deferred(call: Call, operands: Sequence[Operand]) -> bool:
-    pager = operands[0].storage.pager
+    pager, device = operands[0].storage.pager, operands[0].storage.device
     for _, storage, layout, _ in operands:
         # Only integer kernels have errors that depend on the values.
         if not (layout.dtype.is_floating_point and math.prod(layout.shape) > 1):
             return False
-        if storage.pager is not pager or storage.device != operands[0].storage.device:
+        if storage.pager is not pager or storage.backing.device != device:
             return False
         if not storage.is_out_of_reach():
             return False
     paged = {id(operand.wrapper) for operand in operands}
     # Fused Adagrad declares its step counts written, and only reads them.
-    if any(id(t) not in paged and name in call.facts.written - {"state_steps"} for name, t in call.tensors()):
-        return False
+    for name, tensor in call.tensors():
+        if id(tensor) not in paged and name in call.facts.written and name != "state_steps":
+            return False
     return elementwise.lines_up(call, operands)

@@ -13,7 +13,7 @@ from torchspill.errors import TorchspillError
 from torchspill.memory.paged import elementwise, hits, kernels
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.lender import Lender, storage_of
-from torchspill.memory.paged.lists import run_list
+from torchspill.memory.paged.lists import Lists, bump_versions
 from torchspill.memory.paged.op_facts import Call, OpFacts, Route, facts_of, map_tensors
 from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
@@ -36,7 +36,9 @@ class Dispatcher:
             Route.SET: self._set,
             Route.RESIZE: self._resize,
             Route.FACTORY: self._factory,
-            Route.LIST: lambda call: run_list(call, self._kernel),
+            Route.LIST: Lists(
+                wrapper_class, self._kernel, lambda c: self._hit(c.facts, c.args, c.kwargs)
+            ).run,
             Route.COLLECTIVE: self._collective,
             Route.CONCATENATE: self._concatenate,
             Route.COPY: self._copy,
@@ -46,13 +48,21 @@ class Dispatcher:
 
     def run(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         facts = facts_of(op)
-        if not private.count_dispatch_modes():
-            if facts.route is Route.VIEW and isinstance(args[0], self._wrapper_class):
-                return self._view(facts, args, kwargs)
-            if facts.can_hit and (hit := hits.run(facts, args, kwargs, self._wrapper_class)) is not hits.MISS:
-                result, sources = hit
-                return result if sources is None else self._page_in_place(result, sources)
-        return self._run_slowly(Call(facts, args, kwargs))
+        if facts.route is Route.VIEW and not private.count_dispatch_modes():
+            return self._view(facts, args, kwargs)
+        if (result := self._hit(facts, args, kwargs)) is hits.MISS:
+            return self._run_slowly(Call(facts, args, kwargs))
+        if facts.needs_version_bump:
+            bump_versions(facts, args)
+        return result
+
+    def _hit(self, facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not facts.can_hit or private.count_dispatch_modes():
+            return hits.MISS
+        if (hit := hits.run(facts, args, kwargs, self._wrapper_class)) is hits.MISS:
+            return hit
+        result, sources = hit
+        return result if sources is None else self._page_in_place(result, sources)
 
     @private.never_compiled
     def _run_slowly(self, call: Call) -> Any:
@@ -338,8 +348,9 @@ class Dispatcher:
             return result
 
     def _run_now(self, call: Call, operands: list[Operand], page_results: bool) -> Any:
-        for operand in operands:
-            operand.storage.pager.deferrals.catch_up([operand.storage])
+        for _, storage, _, _ in operands:
+            if storage.last_deferred() is not None:
+                storage.pager.deferrals.catch_up([storage])
         if elementwise.should_slice(call, operands, page_results):
             result = elementwise.run_sliced(call, operands, page_results)
         else:
@@ -352,7 +363,7 @@ class Dispatcher:
         """The paged operands, and whether all the others are scalars."""
         operands, only_paged = [], True
         for name, tensor in call.tensors():
-            if not self._is_paged(tensor):
+            if not isinstance(tensor, self._wrapper_class):
                 only_paged = only_paged and tensor.dim() == 0 and private.is_ordinary(tensor)
                 continue
             layout, mode = Layout.of(tensor), Mode.READ

@@ -35,24 +35,32 @@ def should_slice(call: Call, operands: Sequence[Operand], page_result: bool) -> 
 
 def lines_up(call: Call, operands: Sequence[Operand]) -> bool:
     """Whether the operands match element by element in memory."""
-    model = max(operands, key=lambda operand: len(operand.layout.shape))
+    model = _model_of(operands)
     if not _has_unambiguous_layout(model) or not _keeps_layout(call, model):
         return False
-    paged = {id(operand.wrapper) for operand in operands}
+    paged = {id(wrapper): layout for wrapper, _, layout, _ in operands}
+    _, shape, stride, _, _, _ = model.layout
     for name, tensor in call.tensors():
-        if id(tensor) not in paged and not private.is_ordinary(tensor):
+        if (layout := paged.get(id(tensor))) is None and not private.is_ordinary(tensor):
             return False
         if tensor.dim() == 0 and (call.facts.fused_optimizer or name not in call.facts.written):
             continue
-        layout = Layout.of(tensor)
-        if (layout.shape, layout.stride) != (model.layout.shape, model.layout.stride):
+        layout = layout or Layout.of(tensor)
+        if layout.shape != shape or layout.stride != stride or layout.conj or layout.neg:
             return False
-        if layout.conj or layout.neg:
-            return False
-    # Overlapping operands are for the kernel to refuse.
-    return not any(_overlap(a, b) for a in operands if a.mode is not Mode.READ for b in operands) and not any(
-        operand.storage.outside() is not None and operand.mode is not Mode.READ for operand in operands
-    )
+    for written in operands:
+        if written.mode is not Mode.READ:
+            if written.storage.outside() is not None:
+                return False
+            for other in operands:  # Overlapping operands are for the kernel to refuse.
+                if other.storage is written.storage and other is not written and _overlap(written, other):
+                    return False
+    return True
+
+
+def _model_of(operands: Sequence[Operand]) -> Operand:
+    """The first that is no scalar, if any."""
+    return next((operand for operand in operands if operand.layout.shape), operands[0])
 
 
 def _has_unambiguous_layout(operand: Operand) -> bool:
@@ -62,7 +70,8 @@ def _has_unambiguous_layout(operand: Operand) -> bool:
 
 
 def _keeps_layout(call: Call, model: Operand) -> bool:
-    options = call.kwargs
+    if not (options := call.kwargs) or call.facts.fused_optimizer:
+        return True
     memory_format = options.get("memory_format") or torch.preserve_format
     contiguous = model.layout.stride == contiguous_strides(model.layout.shape)
     return (
@@ -74,15 +83,13 @@ def _keeps_layout(call: Call, model: Operand) -> bool:
 
 
 def _overlap(written: Operand, other: Operand) -> bool:
-    if written.storage is not other.storage:
-        return False
     (start, stop), (other_start, other_stop) = written.layout.byte_range(), other.layout.byte_range()
     return (start, stop) != (other_start, other_stop) and start < other_stop and other_start < stop
 
 
 def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> Any:
     """Like ``run_whole``, but with only a slice of each operand, and of the result, in memory at a time."""
-    model = max(operands, key=lambda operand: len(operand.layout.shape))
+    model = _model_of(operands)
     ranges = slice_ranges(call, operands, math.prod(model.layout.shape))
     if call.facts.name == "equal":
         return all(run_slice(call, operands, start, stop) for start, stop in ranges)
@@ -147,19 +154,20 @@ def slice_ranges(call: Call, operands: Sequence[Operand], numel: int) -> Iterato
 
 
 def run_slice(call: Call, operands: Sequence[Operand], start: int, stop: int) -> Any:
-    parts = [o._replace(layout=o.layout.flat(start, stop)) if o.layout.shape else o for o in operands]
-    with Pinned(call.facts.name, [(p.storage, *p.layout.byte_range(), p.mode) for p in parts]) as pinned:
-        reals = {id(part.wrapper): part.layout.over(pinned.real(part.storage)) for part in parts}
-
-        def cut(tensor: Tensor) -> Tensor:
-            if id(tensor) in reals or tensor.dim() == 0:
-                return reals.get(id(tensor), tensor)
-            return Layout.of(tensor).flat(start, stop).over(tensor.untyped_storage())
-
-        result = run_kernel(call.with_tensors(cut), operands)
+    layouts = [layout.flat(start, stop) if layout.shape else layout for _, _, layout, _ in operands]
+    spans = [(o.storage, *layout.byte_range(), o.mode) for o, layout in zip(operands, layouts, strict=True)]
+    with Pinned(call.facts.name, spans) as pinned:
+        parts = {
+            id(wrapper): layout.over(pinned.real(storage))
+            for (wrapper, storage, _, _), layout in zip(operands, layouts, strict=True)
+        }
+        for _, tensor in call.tensors():
+            if id(tensor) not in parts and tensor.dim():
+                parts[id(tensor)] = Layout.of(tensor).flat(start, stop).over(tensor.untyped_storage())
+        result = run_kernel(call.replacing(parts), operands)
         if call.facts.written:
             result = None
-        reals.clear()
+        parts.clear()
     return result
 
 

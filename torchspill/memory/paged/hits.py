@@ -25,11 +25,12 @@ def run(facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any], cls: type
     source = storages[0]
     pages_results = facts.makes_results and not any(map(Tensor.dim, others))
     # A result may be twice as wide as its operands.
-    if not source.pager.note_hit(2 * sum(s.backing.nbytes for s in storages) if pages_results else 0):
+    result_bytes = 2 * sum([storage.backing.nbytes for storage in storages]) if pages_results else 0
+    if not source.pager.note_hit(source.backing.device, result_bytes):
         return MISS
     result = facts.kernel(*reals, **kwargs)
     if facts.written:
-        _note_writes(facts, args, cls)
+        _note_writes(args, cls)
         result = None if result is None else args[0]
     return result, storages if pages_results else None
 
@@ -50,9 +51,13 @@ def linear(args: tuple[Any, ...], cls: type[Tensor], saver: object) -> Any:
             if (value := view_of(value, storage) if has_graph else storage.real_for(value)) is None:
                 return NotImplemented
         reals.append(value)
-    if storage is None or not storage.pager.note_hit(0):
+    if storage is None or not storage.pager.note_hit(storage.backing.device, 0):
         return NotImplemented
     return _linear(*reals)
+
+
+def is_in_place(tensor: object, cls: type[Tensor]) -> bool:
+    return isinstance(tensor, cls) and storage_of(tensor).reals is not None
 
 
 def view_of(wrapper: Tensor, storage: PagedStorage) -> Tensor | None:
@@ -81,10 +86,8 @@ def _reals(values: Any, cls: type[Tensor], storages: list[PagedStorage], others:
     return reals
 
 
-def _note_writes(facts: OpFacts, args: tuple[Any, ...], cls: type[Tensor]) -> None:
+def _note_writes(args: tuple[Any, ...], cls: type[Tensor]) -> None:
     """Every op that can hit and writes, writes to its first argument."""
     targets = args[0] if type(args[0]) is list else args[:1]
     if isinstance(targets[-1], cls) and (last := storage_of(targets[-1])).label.kind is Kind.PARAMETER:
         last.pager.note_write(last)
-    if facts.needs_version_bump:
-        torch.autograd.graph.increment_version([tensor for tensor in targets if not tensor.is_inference()])

@@ -16,6 +16,8 @@ from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 class Operand(NamedTuple):
     """A paged tensor in a call."""
@@ -35,6 +37,8 @@ class Paged(NamedTuple):
 
 class Pinned:
     """Holds spans in memory for the length of a ``with``. They may belong to several managers."""
+
+    __slots__ = ("_op", "_spans", "leases")
 
     def __init__(self, op: str, spans: Sequence[Span]) -> None:
         self._op = op
@@ -79,11 +83,15 @@ def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
 def _run_whole(call: Call, operands: Sequence[Operand]) -> Any:
     spans: list[Span] = []
     for wrapper, storage, layout, mode in operands:
-        if call.args and wrapper is call.args[0] and (some := spans_of_rows(call, storage, layout)):
+        if (
+            call.facts.takes_rows
+            and wrapper is call.args[0]
+            and (some := spans_of_rows(call, storage, layout))
+        ):
             spans += some
             continue
         # A collective goes on using its frame, which could then not grow for an op on the rest.
-        whole = call.facts.reads_whole_storage or (storage.on_gpu and call.facts.route is Route.COLLECTIVE)
+        whole = call.facts.reads_whole_storage or (call.facts.route is Route.COLLECTIVE and storage.on_gpu)
         start, stop = (0, storage.nbytes) if whole else layout.byte_range()
         if call.facts.has_out and mode is not Mode.READ:
             # A kernel may grow its output as far as the real storage reaches.
@@ -102,10 +110,12 @@ def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) 
     reals: dict[int, Tensor] = {}
     for wrapper, storage, layout, _ in operands:
         # Autograd is off here, but kernels look at the flag to choose how they multiply.
-        reals[id(wrapper)] = layout.over(pinned.real(storage)).requires_grad_(wrapper.requires_grad)
-    autocast = private.with_callers_autocast() if call.facts.autocast_inside else contextlib.nullcontext()
+        real = reals[id(wrapper)] = layout.over(pinned.real(storage))
+        if wrapper.requires_grad:
+            real.requires_grad_()
+    autocast = private.with_callers_autocast() if call.facts.autocast_inside else _AS_IT_IS
     with private.as_in_a_kernel(), autocast:
-        result = run_kernel(call.with_tensors(lambda tensor: reals.get(id(tensor), tensor)), operands)
+        result = run_kernel(call.replacing(reals), operands)
         for real in reals.values() if call.facts.must_be_awaited else ():
             private.wait_for_functional_collective(real)
     if call.facts.can_hit:  # It resizes nothing, and returns no view of an operand.

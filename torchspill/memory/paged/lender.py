@@ -111,12 +111,13 @@ class Lender(Pager):
 
     def _window_in_place(self, storage: PagedStorage) -> UntypedStorage | None:
         """None if an alias holds it where it is."""
+        in_place = self.in_place[storage.device]
         if not storage.lives_in_its_window():
-            for activation in self.in_place.live_activations():
+            for activation in in_place.live_activations():
                 if activation.owner is storage:
                     activation.hand_to(storage)
             self.allocator.note_freed(storage.nbytes)
-        with self.in_place.taken_out(storage):
+        with in_place.taken_out(storage):
             if storage.lives_in_its_window() or not storage.is_aliased():
                 return self._exposure.window_in_place(storage)
         return None
@@ -161,7 +162,7 @@ class Lender(Pager):
 
     def discard(self, storage: PagedStorage) -> None:
         self._free_beneath_a_saver(storage)
-        self.in_place.remove(storage)
+        self.in_place[storage.device].remove(storage)
         if (anchor := storage.anchor()) is not None:
             anchor.last = None
         storage.drop()
@@ -169,9 +170,10 @@ class Lender(Pager):
     def close(self) -> None:
         """Every storage has been made ordinary, or discarded."""
         self.tidy()
-        self.in_place.end()
-        for storage in self.in_place.live_storages():
-            self.in_place.remove(storage)
+        for in_place in self.in_place.values():
+            in_place.narrow(to_nothing=True)
+            for storage in in_place.live_storages():
+                in_place.remove(storage)
         self.closed = True
         self.forecast.clear()
         self.norms = Norms()

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -85,6 +85,8 @@ class OpFacts:
     into: private.Op | None = None
     fused_optimizer: bool = False
     norm: bool = False
+    # Whether it reads only some rows of its first argument.
+    takes_rows: bool = False
     has_out: bool = False
     overwrites_self: bool = False
     blank: bool = False
@@ -144,6 +146,7 @@ def facts_of(op: private.Op) -> OpFacts:
         into=_out_variant(op) if name in _ELEMENTWISE else None,
         fused_optimizer=fused,
         norm=name in _NORMS and not has_out,
+        takes_rows=name in ("embedding", "index_select") and not has_out,
         has_out=has_out,
         overwrites_self=name in _OVERWRITES,
         blank=name in _BLANK_FACTORIES,
@@ -206,26 +209,39 @@ class Call:
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Each tensor, with the name of the argument that holds it."""
-        if self._tensors is None:
-            self._tensors = [
-                (name, tensor)
-                for name, value in self.arguments()
-                if type(value) not in _SCALARS
-                for tensor in tensors_in(value)
-            ]
-        return self._tensors
+        if (found := self._tensors) is None:
+            found = self._tensors = []
+            for name, value in self.arguments():
+                if type(value) is list or type(value) is tuple:
+                    found += [(name, v) for v in value if type(v) not in _SCALARS and isinstance(v, Tensor)]
+                elif type(value) not in _SCALARS and isinstance(value, Tensor):
+                    found.append((name, value))
+        return found
 
     def with_arguments(self, change: Callable[[str, Any], Any]) -> "Call":
         args = tuple(map(change, self.facts.argument_names, self.args))
         return Call(self.facts, args, {name: change(name, value) for name, value in self.kwargs.items()})
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        args = [value if type(value) in _SCALARS else map_tensors(change, value) for value in self.args]
-        kwargs = {k: v if type(v) in _SCALARS else map_tensors(change, v) for k, v in self.kwargs.items()}
-        return Call(self.facts, args, kwargs)
+        return self.replacing({id(tensor): change(tensor) for _, tensor in self.tensors()})
+
+    def replacing(self, by_id: dict[int, Tensor]) -> "Call":
+        kwargs = (
+            dict(zip(self.kwargs, _replaced(self.kwargs.values(), by_id), strict=True)) if self.kwargs else {}
+        )
+        return Call(self.facts, _replaced(self.args, by_id), kwargs)
 
     def run(self) -> Any:
-        return self.facts.op(*self.args, **self.kwargs)
+        return self.facts.kernel(*self.args, **self.kwargs)
+
+
+def _replaced(values: Iterable[Any], by_id: dict[int, Tensor]) -> list[Any]:
+    return [
+        _replaced(value, by_id)
+        if type(value) is list or type(value) is tuple
+        else by_id.get(id(value), value)
+        for value in values
+    ]
 
 
 def tensors_in(value: Any) -> list[Tensor]:

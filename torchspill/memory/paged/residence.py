@@ -43,7 +43,7 @@ class Residence:
 
     def _bring_in(self, storages: list[PagedStorage]) -> None:
         pager = self._pager
-        pager.start_moving()  # Only blocks can be held within the budget, whatever comes.
+        pager.move_everything()  # Only blocks can be held within the budget, whatever comes.
         pager.prepare()
         # What is deferred needs room to run, which these are about to take.
         nbytes = pager.pinned_bytes + sum(storage.nbytes for storage in storages)

@@ -50,6 +50,4 @@ def _indices(call: Call) -> Tensor | None:
     else:
         return None
     is_at_hand = type(indices) is Tensor and indices.is_cpu and private.is_ordinary(indices)
-    return (
-        indices if call.facts.can_hit and is_at_hand and indices.dtype in (torch.int32, torch.int64) else None
-    )
+    return indices if is_at_hand and indices.dtype in (torch.int32, torch.int64) else None

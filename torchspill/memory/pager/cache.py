@@ -17,13 +17,33 @@ class Cache(ABC, Generic[Unit, Need]):
     # Whether freeing a unit that is still being written back holds up the host.
     _FREEING_WAITS: bool
 
+    @property
+    @abstractmethod
+    def capacity(self) -> int:
+        """The most that it keeps."""
+
     def __init__(self, tier: str, forecast: Forecast, eviction: str) -> None:
+        self.tier = tier
         self.residents: Residents[Unit] = Residents(tier, forecast, eviction)
         self.outlook = forecast.new_outlook()
         # Managed bytes in ordinary memory, which cannot be evicted. Units give way to them.
         self.held_elsewhere = 0
+        # For what is in place. It counts as used.
+        self.bytes_set_aside = 0
         self._forecast = forecast
         self._writes_failing = False
+
+    @property
+    def made_room_for(self) -> int:
+        return min(self.held_elsewhere, self.capacity // 2)
+
+    @property
+    def target(self) -> int:
+        return self.capacity - min(self.held_elsewhere, self.capacity // 2)
+
+    def set_aside(self, nbytes: int) -> None:
+        self._charge(nbytes - self.bytes_set_aside)
+        self.bytes_set_aside = nbytes
 
     def _make_room(self, need: Need, target: int, *, wait: bool) -> bool:
         """With ``wait``, False means that only what is pinned is left."""
@@ -67,7 +87,7 @@ class Cache(ABC, Generic[Unit, Need]):
     def _clean_victim(self) -> Unit | None:
         for unit in self.residents:
             if not unit.pins and unit not in self.residents.leaving and self._is_clean(unit):
-                self.residents.victims.discard(unit)
+                self.residents.withdraw(unit)
                 return unit
         return None
 
@@ -81,6 +101,13 @@ class Cache(ABC, Generic[Unit, Need]):
     def _release_unwanted(self, need: Need) -> bool:
         """Gives back some idle memory, if there is any that is not worth an eviction."""
         return False
+
+    @abstractmethod
+    def make_room(self, nbytes: int) -> bool:
+        """For memory that is no unit's. False if only what is pinned is left."""
+
+    @abstractmethod
+    def _charge(self, nbytes: int) -> None: ...
 
     @abstractmethod
     def _bytes_with(self, need: Need) -> int:

@@ -30,6 +30,7 @@ from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.schedule.forecast import Forecast
 from torchspill.memory.stateful import Ledger, TensorState
 from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode, Place
+from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.history import in_the_profiler
 from torchspill.memory.tiers.pinned import PinnedPool
 
@@ -66,8 +67,8 @@ class GpuCache(Cache[Frame, int]):
         return self._last_evicting_pass is not None and self._forecast.passes - self._last_evicting_pass < 2
 
     @property
-    def _target(self) -> int:
-        return self.room.kept - min(self.held_elsewhere, self.room.kept // 2)
+    def capacity(self) -> int:
+        return self.room.kept
 
     # --- Pinning ---
 
@@ -85,7 +86,7 @@ class GpuCache(Cache[Frame, int]):
             frame = None
         if frame is None:
             nbytes = sum(block.size for block in run)
-            self._make_room(nbytes, self._target, wait=True)
+            self._make_room(nbytes, self.target, wait=True)
             memory = retry_out_of_memory(lambda: self.gpu.allocate(nbytes), self.relieve)
             frame = self._new_frame(run, memory, stream)
         self.hold(frame)
@@ -136,16 +137,12 @@ class GpuCache(Cache[Frame, int]):
 
     def prefetch(self) -> None:
         """Starts the uploads that the plan wants by now, as far as there is room and the disk has got."""
-        for position in self.outlook.upcoming() if self.room.kept else ():
-            for storage, blocks in self._forecast.storages_at(position, needing_values=True).items():
-                if (
-                    storage.on_gpu
-                    and storage.place is Place.BLOCKS
-                    and not self._prefetch(storage.blocks, blocks)
-                ):
-                    return
+        if self.room.kept:
+            self.outlook.look_ahead(self._prefetch)
 
-    def _prefetch(self, whole: list[Block], blocks: list[Block]) -> bool:
+    def _prefetch(self, storage: PagedStorage, blocks: list[Block]) -> bool:
+        if not storage.backing.on_gpu or storage.backing.place is not Place.BLOCKS:
+            return True
         for block in blocks:
             if block.frame is not None and block.frame in self.residents.leaving:
                 self.residents.keep(block.frame)
@@ -153,10 +150,10 @@ class GpuCache(Cache[Frame, int]):
             if block.is_null() or (block.frame is not None and block in block.frame.filled):
                 continue
             if block.frame is None:
-                run = self.run_for(whole, blocks)
+                run = self.run_for(storage.blocks, blocks)
                 # Frames are joined only when they are wanted, as that holds up the kernels.
                 run = [block] if any(other.frame is not None for other in run) else run
-                if not self._make_room(sum(other.size for other in run), self._target, wait=False):
+                if not self._make_room(sum(other.size for other in run), self.target, wait=False):
                     return False
                 try:
                     memory = self.gpu.allocate(sum(other.size for other in run))
@@ -173,7 +170,7 @@ class GpuCache(Cache[Frame, int]):
     def adopt(self, blocks: list[Block], ordinary: UntypedStorage) -> None:
         """Makes the memory of an ordinary storage a frame, with no copy."""
         backing, nbytes = blocks[0].backing, sum(block.size for block in blocks)
-        fits = nbytes <= self._target - self.pinned_bytes and self._make_room(nbytes, self._target, wait=True)
+        fits = nbytes <= self.target - self.pinned_bytes and self._make_room(nbytes, self.target, wait=True)
         frame = Frame(blocks, ordinary, ordinary.data_ptr(), backing.home, self._ledger)
         frame.stream = backing.stream
         take_over(frame, self.gpu.current_stream())  # An alias may have written to it there.
@@ -250,9 +247,9 @@ class GpuCache(Cache[Frame, int]):
 
     def shrink_to_fit(self) -> None:
         """For when unmanaged memory has grown."""
-        if self.room.used_bytes > self._target:
+        if self.room.used_bytes > self.target:
             with contextlib.suppress(TorchspillError):
-                self._make_room(0, self._target, wait=True)
+                self._make_room(0, self.target, wait=True)
 
     def relieve(self) -> bool:
         """After an out-of-memory error, evicts half of what can go. False if nothing could."""
@@ -260,6 +257,12 @@ class GpuCache(Cache[Frame, int]):
         before = self.room.used_bytes
         self._make_room(0, (before + self.pinned_bytes) // 2, wait=True)
         return self.room.used_bytes < before
+
+    def make_room(self, nbytes: int) -> bool:
+        return self._make_room(nbytes, self.target, wait=True)
+
+    def _charge(self, nbytes: int) -> None:
+        self.room.charge(nbytes)
 
     def _bytes_with(self, need: int) -> int:
         return self.room.used_bytes + need

@@ -1,59 +1,113 @@
-"""While everything fits the budget, nothing has to move. So nothing is copied, cut into blocks or scheduled.
+"""What need not move is not copied, cut into blocks or scheduled.
 
 Note [In place]
-Each storage stays in the ordinary memory that it came in, and is only counted. An op runs on cached ordinary
-tensors over that memory, with no lock: those tensors are aliases, and a storage with an alias is never moved.
-The first time that the count passes the budget, the pager moves everything into blocks, for good.
+Such a storage stays in the ordinary memory that it came in, and is only counted. An op runs on cached
+ordinary tensors over that memory, with no lock. Those are aliases, and what has an alias is never moved.
+
+At first everything stays. Once the count has passed the budget, only what is no larger than ``largest`` does,
+since moving a norm or an adapter costs the host as much as moving a layer. Those have a share of the budget.
+Whenever they outgrow it, ``largest`` falls. It goes by size alone, so that a weight's gradient and optimizer
+state stay or move with it.
 """
 
 import contextlib
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
-from torchspill._libc import PAGE
+from torchspill.memory.pager.cache import Cache
 from torchspill.memory.stateful import Ledger, TensorState
 from torchspill.memory.stateful.blocks import Kind, Place
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage
-from torchspill.memory.tiers.host import HostTier
+
+_LARGEST_IN_A_BUDGET, _SHARES_IN_A_BUDGET = 256, 4
 
 
 class InPlace:
-    """The count. Anything may die on any thread."""
+    """The count for one device. Anything may die on any thread.
 
-    def __init__(self, limit: int, ledger: Ledger, host: HostTier) -> None:
+    ``limit`` is what it may reach with no lock. Beside blocks, that much has been set aside in their cache.
+    """
+
+    def __init__(self, cache: Cache[Any, Any], ledger: Ledger) -> None:
+        self.cache = cache
         self._ledger = ledger
-        self._host = host
         self._booked = 0
-        self.is_active = True
-        self.limit = limit
+        self.has_everything = True
+        self.largest = 0
+        self.limit = cache.target
         self.nbytes = self.peak_bytes = 0
         self._bytes_by_kind = dict.fromkeys(Kind, 0)
-        self.passes = 0
+        self._passes = 0
         # By the id of the ordinary storage, oldest first, and activations by their pass too.
         self.storages: dict[int, weakref.ref[PagedStorage]] = {}
         self.activations: dict[tuple[int, int], weakref.ref[Activation]] = {}
 
-    def book(self) -> None:
-        """Brings the ledger and the tier up to date with the count. Callers hold the pager's lock."""
-        if change := (self.nbytes if self.is_active else 0) - self._booked:
-            self._booked += change
-            self._ledger.add(self._host.name, TensorState.HOLD, change)
-            self._host.used_bytes += change
-        self._host.peak_bytes = max(self._host.peak_bytes, self.peak_bytes)
+    # --- Its part of the budget. Callers hold the pager's lock. ---
 
-    def end(self) -> None:
-        """Nothing more comes in. What is still here is on its way to blocks, which have the whole budget."""
-        self.is_active = False
+    def book(self) -> None:
+        """Brings the ledger and the cache up to date with the count."""
+        if self.nbytes == self._booked <= self.limit and not self.has_everything:
+            return
+        nbytes = min(self.nbytes, self.limit)
+        self._ledger.add(self.cache.tier, TensorState.HOLD, nbytes - self._booked)
+        self._booked = nbytes
+        if self.has_everything:
+            self.cache.set_aside(min(self.peak_bytes, self.limit))  # So that its own peak is right.
+            self.cache.set_aside(nbytes)
+
+    @property
+    def leaving_bytes(self) -> int:
+        """What the cache does not know of, as it is on its way to blocks."""
+        return max(self.nbytes - self.cache.bytes_set_aside, 0)
+
+    def begin_pass(self) -> None:
+        self._passes += 1
+        if not self.has_everything:
+            self._set_limit(min(self.peak_bytes, self.limit))
+            self.peak_bytes = self.nbytes
+
+    def needs_narrowing(self) -> bool:
+        if self.has_everything:
+            self.limit = self.cache.target
+            return self.nbytes > self.limit
+        return self.limit > self.cache.capacity // _SHARES_IN_A_BUDGET
+
+    def narrow(self, *, to_nothing: bool) -> list[weakref.ref[PagedStorage]]:
+        """Lowers ``largest``. Returns the storages that have to leave."""
+        self.book()
+        capacity, sizes = self.cache.capacity, [storage.nbytes for storage in self.live_storages()]
+        largest = capacity // _LARGEST_IN_A_BUDGET if self.has_everything else self.largest // 2
+        largest = 0 if to_nothing else largest
+        while (staying := sum(size for size in sizes if size <= largest)) > capacity // _SHARES_IN_A_BUDGET:
+            largest //= 2
+        self.has_everything, self.largest = False, largest
+        self._set_limit(staying)
+        return [weakref.ref(storage) for storage in self.live_storages() if storage.nbytes > largest]
+
+    def widen_for(self, nbytes: int) -> bool:
+        """Sets aside room for one more that is small enough. False if that would pass the share."""
+        limit = self.nbytes + nbytes
+        if limit > self.cache.capacity // _SHARES_IN_A_BUDGET or not self.cache.make_room(limit - self.limit):
+            return False
+        self._set_limit(limit)
+        return True
+
+    def _set_limit(self, limit: int) -> None:
+        self.limit = limit
+        self.cache.set_aside(limit)
         self.book()
 
+    # --- The count ---
+
     def has_room_for(self, nbytes: int) -> bool:
-        return self.is_active and self.nbytes + nbytes + PAGE <= self.limit
+        return (self.has_everything or nbytes <= self.largest) and self.nbytes + nbytes <= self.limit
 
     def charge(self, nbytes: int) -> None:
         self.nbytes += nbytes
@@ -62,7 +116,7 @@ class InPlace:
 
     def add(self, storage: PagedStorage) -> None:
         assert storage.ordinary is not None
-        key, nbytes = private.storage_id(storage.ordinary), storage.backing.padded_bytes
+        key, nbytes = private.storage_id(storage.ordinary), storage.backing.nbytes
         storage.enter_place((key, nbytes, kind := storage.backing.label.kind))
         self.storages[key] = weakref.ref(storage)
         self._bytes_by_kind[kind] += nbytes
@@ -104,11 +158,11 @@ class InPlace:
     ) -> "Activation | None":
         """None if there is no room. While ``base`` lives it may be a data set, so only the slice counts."""
         # Each pass has its own, or one graph that is kept would keep what later ones save of the storage.
-        key, whole = (private.storage_id(ordinary), self.passes), ordinary.nbytes()
+        key, whole = (private.storage_id(ordinary), self._passes), ordinary.nbytes()
         activation, owner = self.activations[key]() if key in self.activations else None, self.find(ordinary)
         uncounted = 0 if owner is not None else whole - (0 if activation is None else activation.nbytes)
         nbytes = uncounted if base is None else min(tensor.nbytes, uncounted)
-        if not self.has_room_for(nbytes):
+        if owner is None and not (self.has_everything and self.has_room_for(nbytes)):
             return None
         if activation is None:
             activation = Activation(self, key, tensor)

@@ -89,7 +89,7 @@ class Leases:
     def has_room_for(self, block: Block) -> bool:
         if self.gpu is not None and block.backing.on_gpu:
             return block.size <= self.gpu.room.limit - self.gpu.pinned_bytes
-        return block.size <= self._ram.limit - self._ram.pinned_bytes
+        return block.size <= self._ram.limit - self._ram.bytes_set_aside - self._ram.pinned_bytes
 
     # --- Taking ---
 
@@ -155,8 +155,8 @@ class Leases:
         def needed() -> int:
             return ram.pinned_bytes + sum([block.size for block in blocks if not block.pins])
 
-        if ram.pinned_bytes + len(blocks) * ram.block_bytes > ram.limit:
-            self._check_fits(op, blocks, needed, ram.limit, "budget")
+        if ram.pinned_bytes + len(blocks) * ram.block_bytes > (limit := ram.limit - ram.bytes_set_aside):
+            self._check_fits(op, blocks, needed, limit, "budget")
         absent = [block for block in blocks if not ram.pin(block)]
         try:
             self.observe(op, lease.blocks)

@@ -5,7 +5,7 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,7 +16,7 @@ from torchspill import _gpu, _libc
 from torchspill import _torch as private
 from torchspill._libc import PAGE
 from torchspill._sizes import MIB
-from torchspill.errors import TorchspillError
+from torchspill.errors import BudgetError, TorchspillError
 from torchspill.memory.options import Options
 from torchspill.memory.pager.allocator import Allocator
 from torchspill.memory.pager.bundles import Bundles
@@ -72,13 +72,14 @@ class Pager:
         self.storages: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
         self.shared = SharedStorages()
         self.bundles = Bundles(self.block_bytes)
-        self.in_place = InPlace(limit, self.ledger, self.ram.host)
+        # For each device that it serves.
+        self.in_place = {private.CPU: InPlace(self.ram, self.ledger)}
         self._next_check = 0.0
         self.leases = Leases(self.ram, self.forecast)
-        self.timeline = Timeline(self.ram, self.leases, self.in_place, self.storages)
+        self.timeline = Timeline(self.ram, self.leases, self.in_place.values(), self.storages)
         self._copier = Copier(self.ram, self.leases)
         self._exposure = Exposure(self.ram, self.leases, self._copier)
-        self._dead: deque[tuple[Backing, list[Block]]] = deque()
+        self._dead: deque[tuple[Backing, Hashable, list[Block]]] = deque()
         self._adoption_failed = False
         self._lock = Exclusion()
         # The same lock, with no signal held back, which is enough for counting what is in place.
@@ -108,17 +109,19 @@ class Pager:
     def serves(self, device: torch.device) -> bool:
         """Whether it can page a tensor on this device. It takes the first GPU that it is asked about."""
         if self.gpu is None and _gpu.is_gpu(device) and not self.closed:
-            self.start_moving()
+            self.start_moving(private.CPU)
             options, gpu = self._options, _gpu.Gpu(device)
             room = GpuRoom(gpu, options.policy, options.gpu_budget)
             self.ram.pinned = PinnedPool(self.ram.host, gpu, self.block_bytes)
             self.leases.gpu = GpuCache(gpu, room, self.ram, self.forecast, self.ledger, options.eviction)
+            self.in_place[device] = InPlace(self.leases.gpu, self.ledger)
+            self.in_place[device].narrow(to_nothing=True)
             self._room.note_gpu()
             self.ram.limit = self._room.limit
         return self.already_serves(device)
 
     def already_serves(self, device: torch.device) -> bool:
-        return device == private.CPU or (self.gpu is not None and device == self.gpu.gpu.device)
+        return device in self.in_place
 
     @property
     def pinned_bytes(self) -> int:
@@ -135,51 +138,73 @@ class Pager:
             self.gpu.free(blocks)
         self.ram.free(backing, blocks)
 
-    # --- While everything fits. See Note [In place]. ---
+    # --- What need not move. See Note [In place]. ---
 
-    def note_hit(self, result_bytes: int) -> bool:
+    def note_hit(self, device: torch.device, result_bytes: int) -> bool:
         """Whether an op may run in place, and keep results of this size. It needs no lock."""
         if time.monotonic() > self._next_check or os.getpid() != self._pid:
             with self.exclusive():
                 self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS_IN_PLACE
                 self.timeline.tick()
                 self.prepare()
-        if not self.in_place.has_room_for(result_bytes):
-            return False
-        self.forecast.steps_seen += 1
+        in_place = self.in_place[device]
+        if in_place.has_everything:
+            if in_place.nbytes + result_bytes > in_place.limit:
+                return False
+            self.forecast.steps_seen += 1
         return True
 
     def keep_in_place(self, tensor: Tensor, label: Label) -> PagedStorage | None:
         """Like ``adopt``, for a new tensor, if there is room to leave it where it is. It needs no lock."""
-        ordinary = tensor.untyped_storage()
+        ordinary, device = tensor.untyped_storage(), tensor.device
         with self.counting:
-            if not (tensor.is_cpu and ordinary.resizable() and self.in_place.has_room_for(ordinary.nbytes())):
+            in_place, nbytes = self.in_place[device], ordinary.nbytes()
+            if not (in_place.has_room_for(nbytes) and ordinary.resizable()):
                 return None
-            if (storage := self.in_place.find(ordinary) or self.shared.find(ordinary)) is None:
-                storage = PagedStorage(self, self._forget, Backing(label, ordinary.nbytes()), ordinary)
+            if (storage := self._find(ordinary)) is None:
+                storage = PagedStorage(self, self._forget, Backing(label, nbytes, 0, device), ordinary)
                 self.storages.add(storage)
-                self.in_place.add(storage)
+                in_place.add(storage)
                 storage.cache(tensor)
             return storage
 
-    def start_moving(self) -> None:
-        """Takes everything that is in place into blocks, as far as aliases allow."""
-        in_place = self.in_place
-        if not in_place.is_active:
-            return
-        in_place.end()
+    def _find_room_in_place(self, backing: Backing) -> bool:
+        """If there is none, what is there has made way for blocks."""
+        in_place, nbytes = self.in_place[backing.device], backing.nbytes
+        while in_place.has_everything or (
+            nbytes <= in_place.largest and backing.label.kind is not Kind.ACTIVATION
+        ):
+            if in_place.has_room_for(nbytes) or (not in_place.has_everything and in_place.widen_for(nbytes)):
+                return True
+            self._narrow(in_place, to_nothing=False)
+        return False
+
+    def start_moving(self, device: torch.device) -> None:
+        """Takes all but the small into blocks, as far as aliases allow."""
+        if self.in_place[device].has_everything:
+            self._narrow(self.in_place[device], to_nothing=False)
+
+    def move_everything(self) -> None:
+        for in_place in self.in_place.values():
+            if in_place.has_everything or in_place.largest:
+                self._narrow(in_place, to_nothing=True)
+
+    def _narrow(self, in_place: InPlace, *, to_nothing: bool) -> None:
+        def leaving() -> Iterator[PagedStorage]:
+            return (s for reference in references if (s := reference()) and s.place is Place.IN_PLACE)
+
+        references = in_place.narrow(to_nothing=to_nothing)
         self.allocator.trim()
         try:
             for activation in in_place.live_activations():
-                storage = self.page_activation(activation)
-                self.page_if_unshared(storage)
-            for storage in in_place.live_storages():
+                self.page_if_unshared(self.page_activation(activation))
+            for storage in leaving():
                 self._leave_place(storage)
                 self.page_if_unshared(storage)
         finally:  # After a disk's error, the rest wait as shared storages do.
             for activation in in_place.live_activations():
                 self.page_activation(activation)
-            for storage in in_place.live_storages():
+            for storage in leaving():
                 self._leave_place(storage)
 
     def page_activation(self, activation: Activation) -> PagedStorage:
@@ -207,7 +232,7 @@ class Pager:
         return storage
 
     def _leave_place(self, storage: PagedStorage) -> None:
-        self.in_place.remove(storage)
+        self.in_place[storage.device].remove(storage)
         self.relabel(storage, storage.label)  # It may have had no role.
         self._share(storage)
 
@@ -215,21 +240,26 @@ class Pager:
 
     def _forget(self, storage: PagedStorage) -> None:
         """Queues a dead storage to be freed. Safe on any thread, at any moment."""
-        self.in_place.remove(storage)
-        if storage.blocks:
-            self._dead.append((storage.backing, storage.blocks))
+        backing = storage.backing
+        if backing.place is Place.IN_PLACE:
+            self.in_place[backing.device].remove(storage)
+        if backing.label.role is not None:
+            self._dead.append((backing, backing.label.role, storage.blocks))
         storage.drop()
 
     def tidy(self) -> None:
         """Frees what has died, and ends the leases that are over. It cannot fail."""
-        self.in_place.book()
+        for in_place in self.in_place.values():
+            in_place.book()
         if self.leases.outstanding:
             self.leases.collect()
         while self._dead:
-            backing, blocks = self._dead.popleft()
-            self._free(backing, blocks)
-            # Scheduling deaths keeps what is about to die from being written out first.
-            self.leases.observe("free", dict.fromkeys(blocks, Mode.FREE))
+            backing, role, blocks = self._dead.popleft()
+            self.forecast.roles.forget(role)
+            if blocks:
+                self._free(backing, blocks)
+                # Scheduling deaths keeps what is about to die from being written out first.
+                self.leases.observe("free", dict.fromkeys(blocks, Mode.FREE))
 
     def prepare(self) -> None:
         """Does the work that has come up since the last op, and raises the errors of background threads."""
@@ -238,7 +268,7 @@ class Pager:
         self.tidy()
         self.ram.settle_finished()
         # Retrying before each op would keep the user from reading what is still in memory.
-        if not self._adoption_failed:
+        if self.shared and not self._adoption_failed:
             for storage in self.shared.some():
                 self.page_if_unshared(storage)
         self._check_unmanaged()
@@ -248,14 +278,14 @@ class Pager:
         if self.gpu is not None:
             self.gpu.room.measure_unmanaged()
             self.gpu.shrink_to_fit()
-        in_place = self.in_place
+        in_place = self.in_place[private.CPU]
         # What was in place and has been freed is kept for the next step, as the pool of blocks is.
-        managed = in_place.peak_bytes if in_place.is_active else in_place.nbytes + self.ram.host.used_bytes
-        if self._room.measure_unmanaged(managed + self.ram.made_room_for):
+        managed = in_place.peak_bytes if in_place.has_everything else self.ram.host.used_bytes
+        if self._room.measure_unmanaged(managed + in_place.leaving_bytes + self.ram.made_room_for):
             self.ram.limit = self._room.limit
-        in_place.limit = self.ram.limit - self.ram.made_room_for
-        if in_place.nbytes > in_place.limit:
-            self.start_moving()
+        for in_place in self.in_place.values():
+            if in_place.needs_narrowing():
+                self._narrow(in_place, to_nothing=False)
 
     def _count_shared(self) -> None:
         self.ram.held_elsewhere = self.shared.activation_bytes[False] + self.bundles.counted_bytes
@@ -274,7 +304,8 @@ class Pager:
         self._exposure.end()
         self._unbundle_stragglers()
         self.bundles.recount()
-        self.in_place.passes += 1
+        for in_place in self.in_place.values():
+            in_place.begin_pass()
         self.tidy()
         self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)
         if self.gpu is not None and self.forecast.passes:
@@ -307,6 +338,12 @@ class Pager:
     def lease(self, op: str, spans: Sequence[Span]) -> Lease:
         """It runs no deferred op. ``leases.let_go`` ends it."""
         self.timeline.tick()
+        try:
+            return self.leases.take(op, spans)
+        except BudgetError:
+            if not any(in_place.nbytes for in_place in self.in_place.values()):
+                raise
+        self.move_everything()
         return self.leases.take(op, spans)
 
     def limit_on(self, device: torch.device) -> int:
@@ -322,15 +359,15 @@ class Pager:
         self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
     ) -> PagedStorage:
         """A storage of zeros."""
-        if self.closed or not nbytes or self.in_place.has_room_for(lead + nbytes):
+        backing = Backing(label, nbytes, lead, device)
+        if self.closed or not nbytes or self._find_room_in_place(backing):
             with private.without_dispatch():
                 zeros = empty_storage(nbytes, lead, device).fill_(0)  # type: ignore[attr-defined]
             storage = self.adopt(zeros, label)
             del zeros
             self.page_if_unshared(storage)
             return storage
-        self.start_moving()
-        storage = self._register(PagedStorage(self, self._forget, Backing(label, nbytes, lead, device)))
+        storage = self._register(PagedStorage(self, self._forget, backing))
         storage.move_to_blocks(self._new_blocks(storage.backing))
         return storage
 
@@ -341,7 +378,7 @@ class Pager:
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
         """Takes an ordinary storage, to be paged once no other tensor shares it."""
-        adopted = getattr(storage, "paged", None) or self.shared.find(storage) or self.in_place.find(storage)
+        adopted = getattr(storage, "paged", None) or self._find(storage)
         if adopted is None:
             backing = Backing(label, storage.nbytes(), 0, storage.device)
             adopted = self._register(PagedStorage(self, self._forget, backing, storage))
@@ -355,6 +392,9 @@ class Pager:
                     warnings.warn(_BORROWED, stacklevel=1)
         return adopted
 
+    def _find(self, ordinary: UntypedStorage) -> PagedStorage | None:
+        return self.in_place[ordinary.device].find(ordinary) or self.shared.find(ordinary)
+
     def _share(self, storage: PagedStorage) -> None:
         if storage.on_gpu:
             storage.backing.home = storage.backing.stream = _gpu.current_stream(storage.device)
@@ -362,7 +402,7 @@ class Pager:
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:
         self.forecast.roles.assign(storage, label)
-        self.in_place.note_kind(storage)
+        self.in_place[storage.device].note_kind(storage)
 
     def _register(self, storage: PagedStorage) -> PagedStorage:
         self.storages.add(storage)
@@ -383,10 +423,11 @@ class Pager:
             storage.recall()
         if storage.place is Place.IN_PLACE or not 0 < storage.nbytes == storage.ordinary.nbytes():
             return
-        if self.in_place.has_room_for(storage.nbytes):
-            self._leave_in_place(storage)
+        if storage.last_deferred() is None and self._find_room_in_place(storage.backing):
+            if storage.place is Place.SHARED:  # Making room may have moved it.
+                self._leave_in_place(storage)
             return
-        self.start_moving()
+        self.start_moving(storage.device)
         if storage.ordinary is None or storage.is_aliased():
             return
         ordinary, lives_in_its_window = storage.ordinary, storage.lives_in_its_window()
@@ -423,4 +464,4 @@ class Pager:
                 return
             storage.ordinary = self._copier.copy_out(storage, 0, storage.nbytes)
         self.shared.remove(key)
-        self.in_place.add(storage)
+        self.in_place[storage.device].add(storage)

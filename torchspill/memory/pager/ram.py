@@ -16,6 +16,7 @@ from torchspill.memory.schedule.forecast import Forecast
 from torchspill.memory.schedule.planner import slack_bytes
 from torchspill.memory.stateful import TensorState
 from torchspill.memory.stateful.blocks import Backing, Block, FileCopy, Mode, Place
+from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.checksums import ChangedBytesError
 from torchspill.memory.tiers.disk import DiskRegion, DiskTier
 from torchspill.memory.tiers.host import HostTier
@@ -23,7 +24,7 @@ from torchspill.memory.tiers.pinned import PinnedPool
 from torchspill.memory.tiers.transfers import Transfer, Transfers
 
 
-class RamCache(Cache[Block, Block]):
+class RamCache(Cache[Block, Block | None]):
     """Host memory holds blocks for the CPU in their storage's region, and those for a GPU in ``pinned``."""
 
     _FREEING_WAITS = True
@@ -41,8 +42,8 @@ class RamCache(Cache[Block, Block]):
         self.pinned: PinnedPool | None = None
 
     @property
-    def made_room_for(self) -> int:
-        return min(self.held_elsewhere, self.limit // 2)
+    def capacity(self) -> int:
+        return self.limit
 
     # --- Pinning ---
 
@@ -84,7 +85,7 @@ class RamCache(Cache[Block, Block]):
 
     def fetch(self, block: Block, *, read: bool) -> None:
         """Makes room, and starts the read. ``settle`` waits for it."""
-        for target in (self.limit - self.made_room_for, self.limit):
+        for target in (self.target, self.limit):
             if self._make_room(block, target, wait=True):
                 break
         else:
@@ -96,18 +97,18 @@ class RamCache(Cache[Block, Block]):
 
     def prefetch(self) -> None:
         """Starts the reads that the plan wants by now, as far as there is room without waiting."""
-        for block in self._forecast.blocks_at(self.outlook.upcoming(), needing_values=True):
-            if not (_is_on_gpu(block) or self._prefetch(block)):
-                return
+        if self.disk.used_bytes:
+            self.outlook.look_ahead(self._prefetch_blocks)
+
+    def _prefetch_blocks(self, _: PagedStorage, blocks: list[Block]) -> bool:
+        return all(_is_on_gpu(block) or self._prefetch(block) for block in blocks)
 
     def _prefetch(self, block: Block) -> bool:
         if block in self.residents.leaving:
             self.residents.keep(block)
             self.residents.offer(block)
         elif not block.is_in_ram and block.copy is not None and block.backing.place is not Place.MAPPED:
-            if self._writes_failing or not self._make_room(
-                block, self.limit - self.made_room_for, wait=False
-            ):
+            if self._writes_failing or not self._make_room(block, self.target, wait=False):
                 return False
             self._admit(block, read=True)
             self.residents.offer(block)
@@ -154,14 +155,23 @@ class RamCache(Cache[Block, Block]):
 
     # --- Out ---
 
-    def _bytes_with(self, need: Block) -> int:
+    def make_room(self, nbytes: int) -> bool:
+        return self._make_room(None, self.target - nbytes, wait=True)
+
+    def _charge(self, nbytes: int) -> None:
+        self.host.charge(nbytes)
+
+    def _bytes_with(self, need: Block | None) -> int:
+        if need is None:
+            return self.host.used_bytes
         if self.pinned is not None and need.backing.on_gpu:
             growth = self.pinned.growth_for(need.size)
             return growth and self.host.used_bytes + growth
         return self.host.used_bytes + (0 if self._can_reuse_pooled(need) else need.size)
 
-    def _release_unwanted(self, need: Block) -> bool:
-        if self.pinned is not None and not need.backing.on_gpu and self.pinned.release_an_empty_slab():
+    def _release_unwanted(self, need: Block | None) -> bool:
+        is_for_the_cpu = need is None or not need.backing.on_gpu
+        if self.pinned is not None and is_for_the_cpu and self.pinned.release_an_empty_slab():
             return True
         # Evicting a little more to keep a pool pays only where there is traffic anyway.
         has_traffic = self.outlook.plan is not None and self.outlook.plan.spills and not self._writes_failing

@@ -1,7 +1,7 @@
 """What a tier holds, and the order in which to evict it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 from torchspill.memory.containers import BaseSTContainer, HeapSTContainer, QueueSTContainer
 from torchspill.memory.schedule.forecast import Forecast, UsesOfBlocks
@@ -21,6 +21,8 @@ class Residents(Generic[Unit]):
         self._forecast = forecast
         self._use_heap = eviction == "heap"
         self._units: dict[Unit, None] = {}  # Least recently used first.
+        # They enter the container only when a victim is wanted, which in a tier with room is never.
+        self._offered: dict[Unit, None] = {}
 
     def __contains__(self, unit: Unit) -> bool:
         return unit in self._units
@@ -33,12 +35,16 @@ class Residents(Generic[Unit]):
 
     def remove(self, unit: Unit) -> None:
         self.keep(unit)
-        self.victims.discard(unit)
+        self.withdraw(unit)
         del self._units[unit]
 
     def offer(self, unit: Unit) -> None:
-        if not unit.pins and unit not in self.leaving:
-            self.victims.push(unit, self._forecast.position)
+        self._offered.pop(unit, None)
+        self._offered[unit] = None
+
+    def withdraw(self, unit: Unit) -> None:
+        self._offered.pop(unit, None)
+        self.victims.discard(unit)
 
     def mark_used(self, unit: Unit) -> None:
         del self._units[unit]
@@ -46,7 +52,11 @@ class Residents(Generic[Unit]):
         self.offer(unit)
 
     def next_victim(self) -> Unit | None:
-        return cast(Unit | None, self.victims.pop())
+        for unit in self._offered:
+            if not unit.pins and unit not in self.leaving:
+                self.victims.push(unit, self._forecast.position)
+        self._offered.clear()
+        return self.victims.pop()  # type: ignore[return-value]
 
     def mark_leaving(self, unit: Unit) -> None:
         if unit not in self.leaving:
@@ -66,8 +76,7 @@ class Residents(Generic[Unit]):
             self.victims = HeapSTContainer(UsesOfBlocks(schedule), 2 * len(schedule), self._tier)
         else:
             self.victims = QueueSTContainer({}, 0, self._tier)
-        for unit in self._units:
-            self.offer(unit)
+        self._offered = self._units.copy()
 
     def rekey(self, jumped: range, units: Iterable[Unit]) -> None:
         """The next uses of ``units``, those of the steps that were jumped over, have changed."""

@@ -27,6 +27,9 @@ class SharedStorages:
     def __iter__(self) -> Iterator[PagedStorage]:
         return self._live(list(self._waiting))
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
     def add(self, storage: PagedStorage) -> None:
         assert storage.ordinary is not None
         key = private.storage_id(storage.ordinary)

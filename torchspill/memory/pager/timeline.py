@@ -37,7 +37,7 @@ class Timeline:
     """Callers hold the pager's lock."""
 
     def __init__(
-        self, ram: RamCache, leases: Leases, in_place: InPlace, storages: Iterable[PagedStorage]
+        self, ram: RamCache, leases: Leases, in_place: Iterable[InPlace], storages: Iterable[PagedStorage]
     ) -> None:
         self._ram = ram
         self._leases = leases
@@ -78,8 +78,9 @@ class Timeline:
         began, ram, gpu = time.perf_counter(), self._ram, self._leases.gpu
         cost_before = time.thread_time()
         held: Counter[tuple[str, Kind]] = Counter()
-        held.update({(ram.host.name, kind): n for kind, n in self._in_place.bytes_by_kind().items() if n})
-        for storage in () if self._in_place.is_active else self._storages:
+        for in_place in self._in_place:
+            held.update({(in_place.cache.tier, kind): n for kind, n in in_place.bytes_by_kind().items() if n})
+        for storage in () if all(in_place.has_everything for in_place in self._in_place) else self._storages:
             kind = storage.label.kind
             for block in storage.blocks:
                 if block.frame is not None:

@@ -50,10 +50,11 @@ def collect_stats(pager: Lender) -> Stats:
     managed = dict.fromkeys((kind.value for kind in Kind), 0)
     for storage in () if pager.closed else pager.storages:
         managed[storage.label.kind.value] += pager.shared.counted_bytes(storage)
-    managed[Kind.ACTIVATION.value] += (
-        0 if pager.closed else pager.in_place.activation_bytes() + pager.bundles.waiting_bytes
-    )
-    shared = [*pager.shared, *pager.in_place.aliased_storages()]
+    managed[Kind.ACTIVATION.value] += 0 if pager.closed else pager.bundles.waiting_bytes
+    shared = list(pager.shared)
+    for in_place in () if pager.closed else pager.in_place.values():
+        managed[Kind.ACTIVATION.value] += in_place.activation_bytes()
+        shared += in_place.aliased_storages()
     stats = Stats(
         budget_bytes={ram.host.name: ram.limit, ram.disk.name: ram.disk.budget},
         peak_bytes={tier.name: tier.peak_bytes for tier in (ram.host, ram.disk)},

@@ -8,7 +8,7 @@ The forecast is only a hint: a pass that departs from it is slower, never wrong.
 import operator
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchspill.memory.schedule.planner import Plan, make_plan
@@ -36,7 +36,7 @@ class Forecast:
         self.steps_foreseen = 0
         self._misses = 0
         self._outlooks: list[Outlook] = []
-        self._recording: list[tuple[str, tuple[Block, ...], tuple[Mode, ...]]] = []
+        self._recording: list[tuple[str, Mapping[Block, Mode]]] = []
         self._keys: tuple[Hashable, ...] = ()
         self._known: OrderedDict[Hashable, Schedule] = OrderedDict()
         self._last_update: Hashable = None
@@ -73,15 +73,15 @@ class Forecast:
         if not recording:
             return
 
-        def steps() -> Iterator[Step]:
-            for op, blocks, modes in recording:
-                pairs = zip(blocks, modes, strict=True)
-                yield Step(op, tuple([Access(block.role, block.size, mode) for block, mode in pairs]))
+        def steps() -> Iterator[tuple[str, tuple[Any, ...]]]:
+            for op, blocks in recording:
+                yield op, tuple([(block.role, block.size, mode) for block, mode in blocks.items()])
 
         # Step by step: building them all at once would set off full collections.
         alike = (known for known in set(self._known.values()) if len(known) == len(recording))
-        repeated = next((known for known in alike if all(map(operator.eq, known.steps, steps()))), None)
-        schedule = repeated or Schedule(list(steps()))
+        schedule = next((known for known in alike if all(map(operator.eq, known.steps, steps()))), None)
+        if schedule is None:
+            schedule = Schedule([Step(op, tuple(map(Access._make, accesses))) for op, accesses in steps()])
         for key in self._keys:
             self._known[key] = schedule
             self._known.move_to_end(key)
@@ -100,9 +100,9 @@ class Forecast:
             self.updated, self._last_update = True, label.role
 
     def observe(self, op: str, blocks: Mapping[Block, Mode]) -> range:
-        """Takes one compute step. Returns the positions that were jumped over, forwards or back."""
+        """Takes one compute step, and keeps ``blocks``. Returns the positions that were jumped over."""
         if self.passes and len(self._recording) < _LONGEST_RECORDING:
-            self._recording.append((op, tuple(blocks), tuple(blocks.values())))
+            self._recording.append((op, blocks))
         self.steps_seen += 1
         if self.schedule is None:
             return range(0)
@@ -120,22 +120,18 @@ class Forecast:
 
     # --- Predictions ---
 
-    def storages_at(self, position: int, *, needing_values: bool = False) -> dict[PagedStorage, list[Block]]:
-        """The live blocks in the roles that a step uses."""
+    def storages_at(self, position: int, *, to_read: bool) -> list[tuple[PagedStorage, list[Block]]]:
+        """The live blocks in the roles that a step uses, or only those whose values it needs."""
         assert self.schedule is not None
-        found: dict[PagedStorage, list[Block]] = {}
-        for access in self.schedule[position].accesses:
-            role: Any = access.role
-            storage = self.roles.storages.get(role[0])
-            if storage is None or (needing_values and access.mode not in (Mode.READ, Mode.WRITE)):
-                continue
-            if role[1] < len(storage.blocks):
-                found.setdefault(storage, []).append(storage.blocks[role[1]])
+        found = []
+        for role, indices in self.schedule.by_storage(position, to_read=to_read):
+            if (storage := self.roles.find(role)) is not None and (blocks := storage.blocks):
+                found.append((storage, [blocks[index] for index in indices if index < len(blocks)]))
         return found
 
-    def blocks_at(self, positions: Iterable[int], *, needing_values: bool = False) -> Iterator[Block]:
+    def blocks_at(self, positions: Iterable[int]) -> Iterator[Block]:
         for position in positions:
-            for blocks in self.storages_at(position, needing_values=needing_values).values():
+            for _, blocks in self.storages_at(position, to_read=False):
                 yield from blocks
 
     def new_outlook(self) -> "Outlook":
@@ -159,13 +155,16 @@ class Outlook:
             self._plans[schedule] = (budgets, make_plan(schedule, *budgets))
         self.plan = None if schedule is None else self._plans[schedule][1]
 
-    def upcoming(self) -> Iterator[int]:
-        """The positions to prefetch for, soonest first. A caller that stops early gets the rest next time."""
+    def look_ahead(self, prefetch: Callable[[PagedStorage, list[Block]], bool]) -> None:
+        """Offers what is soon to be read, soonest first. What is refused is offered again next time."""
         forecast = self._forecast
-        if self.plan is not None and forecast.following and forecast.position >= 0:
-            for position in range(max(self.prefetched_to, forecast.position) + 1, self._horizon() + 1):
-                yield position
-                self.prefetched_to = position
+        if self.plan is None or (now := forecast.position) < 0 or not forecast.following:
+            return
+        for position in range(max(self.prefetched_to, now) + 1, self.plan.horizon[now] + 1):
+            for storage, blocks in forecast.storages_at(position, to_read=True):
+                if not prefetch(storage, blocks):
+                    return
+            self.prefetched_to = position
 
     def is_needed_soon(self, block: Block) -> bool:
         forecast = self._forecast
@@ -193,6 +192,8 @@ class UsesOfBlocks(Mapping[Any, Sequence[int]]):
     def __getitem__(self, unit: Block | Frame) -> Sequence[int]:
         if isinstance(unit, Block):
             return self._uses.get(unit.role, ())
+        if len(unit.blocks) == 1:
+            return self._uses.get(unit.blocks[0].role, ())
         return sorted(use for block in unit.blocks for use in self._uses.get(block.role, ()))
 
     def __iter__(self) -> Iterator[Block]:

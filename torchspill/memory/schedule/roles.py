@@ -14,7 +14,7 @@ class Roles:
     """At most ``most_born`` storages of a kind are named by their order in one pass."""
 
     def __init__(self, most_born: int) -> None:
-        self.storages: weakref.WeakValueDictionary[Hashable, PagedStorage] = weakref.WeakValueDictionary()
+        self._storages: dict[Hashable, weakref.ref[PagedStorage]] = {}
         self._most_born = most_born
         self._is_in_a_pass = False
         self._serials = itertools.count()
@@ -26,14 +26,23 @@ class Roles:
         if label.role is None:
             born = self._activations if label.kind is Kind.ACTIVATION else self._temporaries
             if label.kind in _FLEETING and self._is_in_a_pass and len(born) < self._most_born:
-                label = label._replace(role=(label.kind.value, len(born)))
+                label = Label(label.kind, label.name, (label.kind, len(born)))
                 born.append(storage.backing)
             else:
                 label = label._replace(role=next(self._serials))
-        if self.storages.get(storage.label.role) is storage:
-            del self.storages[storage.label.role]
+        if self.find(storage.backing.label.role) is storage:
+            del self._storages[storage.backing.label.role]
         storage.backing.label = label
-        self.storages[label.role] = storage
+        self._storages[label.role] = weakref.ref(storage)
+
+    def find(self, role: Hashable) -> PagedStorage | None:
+        reference = self._storages.get(role)
+        return None if reference is None else reference()
+
+    def forget(self, role: Hashable) -> None:
+        """Of a storage that has died, unless another has taken it."""
+        if self.find(role) is None:
+            self._storages.pop(role, None)
 
     def begin_pass(self, *, after_an_update: bool, after_an_unscheduled_pass: bool) -> None:
         """A temporary that outlives its pass gets a lasting name."""
@@ -41,11 +50,11 @@ class Roles:
         for backing in self._temporaries:
             if backing.label.kind is not Kind.TEMPORARY:
                 continue
-            if backing.alive and (storage := self.storages.get(backing.label.role)) is not None:
+            if backing.alive and (storage := self.find(backing.label.role)) is not None:
                 self.assign(storage, backing.label._replace(role=next(self._serials)))
             elif after_an_unscheduled_pass:
                 # A first pass also makes the optimizer's state, which later passes will not count.
-                backing.label = backing.label._replace(role=(Kind.TEMPORARY.value, ordinal))
+                backing.label = backing.label._replace(role=(Kind.TEMPORARY, ordinal))
                 ordinal += 1
         self._temporaries.clear()
         if after_an_update or not any(backing.alive for backing in self._activations):

@@ -6,7 +6,7 @@ to the next, though gradients and activations are new objects each time.
 
 import bisect
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchspill.memory.stateful.blocks import Mode
 
@@ -29,6 +29,7 @@ class Schedule:
         self.steps = steps
         self.uses: dict[Hashable, list[int]] = {}
         self._positions: dict[tuple[str, Hashable], list[int]] = {}
+        self._by_storage: dict[tuple[int, bool], tuple[tuple[Hashable, tuple[int, ...]], ...]] = {}
         for position, step in enumerate(steps):
             self._positions.setdefault((step.op, step.accesses[0].role), []).append(position)
             for access in step.accesses:
@@ -42,6 +43,17 @@ class Schedule:
     def __getitem__(self, position: int) -> Step:
         return self.steps[position % len(self.steps)]
 
+    def by_storage(self, position: int, *, to_read: bool) -> tuple[tuple[Hashable, tuple[int, ...]], ...]:
+        """A step's roles, as a storage's and its blocks' indices: all, or those whose values it needs."""
+        if (found := self._by_storage.get(key := (position, to_read))) is None:
+            indices: dict[Hashable, list[int]] = {}
+            for access in self[position].accesses:
+                role: Any = access.role
+                if not to_read or access.mode in (Mode.READ, Mode.WRITE):
+                    indices.setdefault(role[0], []).append(role[1])
+            found = self._by_storage[key] = tuple((role, tuple(each)) for role, each in indices.items())
+        return found
+
     def next_use(self, role: Hashable, after: int) -> int | None:
         uses = self.uses.get(role, ())
         later = bisect.bisect_right(uses, after)
@@ -53,5 +65,7 @@ class Schedule:
         if positions is None:
             return None
         later = bisect.bisect_left(positions, expected)
+        if later < len(positions) and positions[later] == expected:
+            return expected
         # Steps are skipped more often than repeated, so a tie goes to the later.
         return min(reversed(positions[max(later - 1, 0) : later + 1]), key=lambda at: abs(at - expected))

@@ -11,7 +11,6 @@ from torch import Tensor, UntypedStorage
 from torchspill import _torch as private
 from torchspill._gpu import Event, Stream
 from torchspill._libc import PAGE
-from torchspill._sizes import round_up
 from torchspill.errors import StateError
 from torchspill.memory.stateful.ledger import Ledger
 from torchspill.memory.stateful.state import TensorState
@@ -106,7 +105,7 @@ class Backing:
 
     @property
     def padded_bytes(self) -> int:
-        return round_up(self.lead + self.nbytes, PAGE)
+        return (self.lead + self.nbytes + PAGE - 1) & -PAGE
 
     @property
     def address(self) -> int:

@@ -156,10 +156,7 @@ class StatefulTensor:
     def _enter(self, state: TensorState, tier: str | None, nbytes: int) -> None:
         """Every change goes through here, which keeps the ledger right."""
         if self._ledger is not None:
-            if self._tier is not None:
-                self._ledger.add(self._tier, self._state, -self._nbytes)
-            if tier is not None:
-                self._ledger.add(tier, state, nbytes)
+            self._ledger.move((self._tier, self._state), self._nbytes, (tier, state), nbytes)
         self._state, self._tier, self._nbytes = state, tier, nbytes
 
 

@@ -22,9 +22,9 @@ from support import (
     result_of,
 )
 from support.calls import python_calls
-from support.inside import assert_ledger_matches_blocks
+from support.inside import assert_ledger_matches_blocks, is_in_place
 from support.models import MLP, MODELS
-from support.training import train
+from support.training import OPTIMIZERS, train
 
 
 @pytest.mark.parametrize(
@@ -276,3 +276,70 @@ def test_another_managers_weights_are_not_counted():
     manager = torchspill.manage(outer, "128KiB")
     outer(torch.randn(2, 96)).sum().backward()
     assert manager.stats().bytes_written == 0
+
+
+class Adapted(nn.Module):
+    """A frozen base of 2.3 MiB, with adapters of 768 bytes."""
+
+    def __init__(self, depth=16):
+        super().__init__()
+        self.base = MLP(192, depth).requires_grad_(False)
+        self.down, self.up = (
+            nn.ModuleList(nn.Linear(*shape) for _ in range(depth)) for shape in ((192, 1), (1, 192))
+        )
+
+    def forward(self, x):
+        for layer, down, up in zip([*self.base][::2], self.down, self.up, strict=True):
+            x = torch.tanh(layer(x) + up(down(x)))
+        return x
+
+    def loss(self):
+        return self(torch.randn(1, 192)).square().mean()
+
+
+@pytest.mark.parametrize("optimizer", ["adamw-fused", "adamw-foreach", "adamw"])
+def test_small_tensors_stay_while_large_ones_spill(optimizer):
+    def program(model):
+        optimizers = OPTIMIZERS[optimizer]([p for p in model.parameters() if p.requires_grad])
+        return train(model, optimizers, steps=2), optimizers
+
+    model, manager = twins(Adapted, lambda model: program(model)[0], "1MiB")
+    assert_paged_within_budget(manager)
+    assert_ledger_matches_blocks(manager)
+    written = manager.stats().bytes_written
+    _, optimizers = program(model)
+    assert manager.stats().bytes_written == written
+    moment = next(iter(optimizers[0].state.values()))["exp_avg"]
+    assert all(map(is_in_place, (moment, *model.down.parameters()))) and not is_in_place(model.base[0].weight)
+
+
+def test_small_tensors_that_outgrow_their_share_move_too():
+    model, manager = twins(Adapted, lambda model: train(model, "adamw-fused"), "400KiB")
+    assert_paged_within_budget(manager)
+    assert_ledger_matches_blocks(manager)
+    assert not is_in_place(model.down[0].weight) and is_in_place(model.down[0].bias)
+
+
+def test_small_tensors_make_way_for_an_op_that_needs_the_whole_budget():
+    def build():
+        return nn.Sequential(*(nn.Linear(16, 16) for _ in range(50)), nn.Linear(16, 8000, bias=False))
+
+    model, manager = twins(build, lambda model: model(torch.ones(1, 16)).detach(), "512KiB")
+    stats = manager.stats()
+    assert stats.bytes_written and stats.peak_bytes["cpu"] <= 512 * KIB and stats.shared_bytes == 0
+    assert not is_in_place(model[0].weight)
+
+
+def test_a_list_with_rows_in_place_and_in_blocks_keeps_its_order():
+    def program(model):
+        small, large = model.down[0].weight.detach(), model.base[0].weight.detach()
+        versions = small._version, large._version
+        torch._foreach_add_([small, large[:1], small, small], [large[1:2], small, small, large[:1]])
+        return (
+            small._version > versions[0],
+            large._version > versions[1],
+            torch._foreach_norm([small, large, small]),
+        )
+
+    model, manager = twins(Adapted, program, "1MiB")
+    assert manager.stats().bytes_written and is_in_place(model.down[0].weight)
