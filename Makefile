@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+STAND_IN := $(BIN)/python tests/gpu/stand_in
 SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py ops/test_quantize.py \
 	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py)
 # With inline checks and full debug information, the unrolled kernels take minutes each to build.
@@ -20,8 +21,8 @@ check-samples: .venv/ready
 
 check-cuda: .venv/ready
 	$(BIN)/python tests/gpu/compile_kernels.py sm_80 sm_90
-	TORCHSPILL_SIMULATE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
-	$(BIN)/python benchmarks/gpu.py --tiny
+	$(STAND_IN) -m pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
+	$(STAND_IN) benchmarks/gpu.py --tiny
 
 # In a folder of their own, as transformers imports torchao wherever it finds it.
 check-8bit: .venv/ready

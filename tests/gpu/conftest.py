@@ -1,4 +1,4 @@
-"""These tests run on CUDA where there is a GPU, and otherwise on the simulated device."""
+"""These tests run on a GPU, or on the stand-in: python tests/gpu/stand_in -m pytest tests/gpu"""
 
 import gc
 import os
@@ -10,14 +10,19 @@ import pytest
 import torch
 
 import support  # noqa: F401  It warms torch up.
-from devices import IS_SIMULATED, forget_faults
+from devices import IS_STAND_IN, make_repeatable, take_faults
 
-# They look inside the simulation.
-collect_ignore = [] if IS_SIMULATED else ["test_ordering.py"]
+# They look inside the stand-in.
+collect_ignore = [] if IS_STAND_IN else ["test_launches.py", "test_ordering.py", "test_stand_in.py"]
+
+
+def pytest_configure():
+    if not torch.cuda.is_available():
+        raise pytest.UsageError("CUDA found no GPU. `make check-cuda` runs these tests on the stand-in.")
 
 
 def pytest_report_header():
-    return f"device: {'simulated' if IS_SIMULATED else torch.cuda.get_device_name()}"
+    return f"torch {torch.__version__} on {torch.cuda.get_device_name()}"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -28,18 +33,15 @@ def _quick_collections():
 
 @pytest.fixture(autouse=True)
 def _repeatable(request):
-    """Otherwise plain PyTorch does not give the same bits twice. Mixtral counts its experts by histc."""
-    if not IS_SIMULATED:
-        torch.use_deterministic_algorithms(True, warn_only="mixtral" in request.node.name)
-        torch.utils.deterministic.fill_uninitialized_memory = False
+    make_repeatable(warn_only="mixtral" in request.node.name)  # It counts its experts by histc.
+    torch.manual_seed(0)
+    if IS_STAND_IN:
+        import stand_in
+
+        stand_in.seed(0)
 
 
 @pytest.fixture(autouse=True)
 def _no_faults():
-    torch.manual_seed(0)
-    if IS_SIMULATED:
-        from simulated import streams
-
-        streams.chance.seed(0)
     yield
-    assert not forget_faults()
+    assert not take_faults()

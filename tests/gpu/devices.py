@@ -1,27 +1,23 @@
-"""The device that the tests run on. TORCHSPILL_SIMULATE=1 picks the simulated one even beside a GPU."""
+"""The device that the tests run on: a GPU or, under the launcher, the stand-in."""
 
 import contextlib
 import gc
-import importlib
 import os
-from unittest import mock
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch import cuda
 
 import torchspill
 
 from support import assert_paged_within_budget, assert_same_bits
 from support.training import OPTIMIZERS, train
 
-IS_SIMULATED = bool(os.environ.get("TORCHSPILL_SIMULATE")) or not torch.cuda.is_available()
-if IS_SIMULATED:
-    import simulated
+IS_STAND_IN = "STAND_IN_LIBRARY" in os.environ
+if IS_STAND_IN:
+    import stand_in
 
-    simulated.install()
-DEVICE = torch.device("sim" if IS_SIMULATED else "cuda", 0)
-cuda = torch.get_device_module(DEVICE)
+    stand_in.compute_values()
+DEVICE = torch.device("cuda", 0)
 THREE_TIERS = {"cuda": "192KiB", "cpu": "128KiB"}
 
 
@@ -40,37 +36,17 @@ def assert_matches(build, program=train, budget=THREE_TIERS, check=assert_paged_
     return model, manager
 
 
-def forget_faults():
-    """Returns those that the simulated device has found since the last call."""
-    if not IS_SIMULATED:
-        return set()
+def make_repeatable(warn_only=False):
+    """Otherwise plain PyTorch does not give the same bits twice."""
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+
+
+def take_faults():
+    """Those that the stand-in has found since the last call."""
     gc.collect()
-    simulated.streams.synchronize()
-    faults, simulated.streams.faults[:] = set(simulated.streams.faults), []
-    return faults
-
-
-def _filling_reduce_scatter():
-    """What FSDP2 calls in torch 2.11, whose fake group would leave the output unwritten."""
-
-    def copy(output, input, **_):
-        output.copy_(input[: len(output)])
-
-    return mock.patch.object(dist, "reduce_scatter_tensor", copy)
-
-
-@contextlib.contextmanager
-def process_group():
-    """One rank on NCCL. On the simulated device, the first of two, whose collectives only copy."""
-    if IS_SIMULATED:
-        importlib.import_module("torch.testing._internal.distributed.fake_pg")
-    backend, ranks = ("cpu:fake,sim:fake", 2) if IS_SIMULATED else ("cpu:gloo,cuda:nccl", 1)
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks)
-    try:
-        with _filling_reduce_scatter() if IS_SIMULATED else contextlib.nullcontext():
-            yield init_device_mesh(DEVICE.type, (ranks,))
-    finally:
-        dist.destroy_process_group()
+    cuda.synchronize()
+    return stand_in.take_faults() if IS_STAND_IN else set()
 
 
 def train_on_several_streams(model):
@@ -87,16 +63,9 @@ def train_on_several_streams(model):
 def room_for(nbytes):
     """Leaves the device only this much more memory."""
     gc.collect()
-    if IS_SIMULATED:
-        state = simulated.memory.state
-        before, state.capacity = state.capacity, state.used + nbytes
-    else:
-        cuda.empty_cache()
-        cuda.set_per_process_memory_fraction((cuda.memory_reserved() + nbytes) / cuda.mem_get_info()[1])
+    cuda.empty_cache()
+    cuda.set_per_process_memory_fraction((cuda.memory_reserved() + nbytes) / cuda.mem_get_info()[1])
     try:
         yield
     finally:
-        if IS_SIMULATED:
-            state.capacity = before
-        else:
-            cuda.set_per_process_memory_fraction(1.0)
+        cuda.set_per_process_memory_fraction(1.0)

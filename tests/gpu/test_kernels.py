@@ -1,4 +1,4 @@
-"""The CUDA kernels, against float64 and NumPy. With no GPU, their source runs on the CPU."""
+"""The CUDA kernels, against float64 and NumPy. On the stand-in, their source runs on the CPU."""
 
 import itertools
 
@@ -10,14 +10,13 @@ from torchspill.ops import cublas, native
 from torchspill.quant import blocks
 from torchspill.quant.formats import FORMATS
 
-from devices import DEVICE, IS_SIMULATED
+from devices import DEVICE, IS_STAND_IN
 from support import assert_same_bits
 from support.blocks import BLOCKS, random_blocks
 from support.kernels import (
     FLOATS,
     Guards,
     assert_rounded,
-    at_a_cliff,
     dense,
     llm_int8_input,
     packed,
@@ -43,12 +42,11 @@ def _kernels_run_between_guards(monkeypatch):
 
 def on_device(tensor):
     """Where that can be arranged, a read past its end kills the process."""
-    if not (IS_SIMULATED and tensor.numel()):
+    if not (IS_STAND_IN and tensor.numel()):
         return tensor.to(DEVICE)
-    host = at_a_cliff(tensor)
-    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes)
-    storage.owner = host
-    return torch.empty(0, dtype=tensor.dtype, device=DEVICE).set_(storage, 0, tensor.shape)
+    import stand_in
+
+    return stand_in.before_a_cliff(tensor)
 
 
 def unaligned(tensor):

@@ -1,17 +1,16 @@
 """A model's way onto the GPU and off it, and the memory that it takes there."""
 
 import copy
-import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import cuda, nn
 
 import torchspill
 from torchspill import BudgetError, Manager, TorchspillError
 
-from devices import DEVICE, THREE_TIERS, assert_matches, cuda, room_for
+from devices import DEVICE, THREE_TIERS, assert_matches, room_for
 from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, inside, is_paged
 from support.manual import common_names, examples_of
 from support.models import MLP, Language
@@ -252,7 +251,7 @@ def test_auto_leaves_room_for_what_is_not_managed():
 
 def test_the_manuals_example(tmp_path):
     names, (example,) = common_names(), examples_of("docs/gpu.md")
-    exec(re.sub(r'"cuda"(?!:)', repr(DEVICE.type), example), names)
+    exec(example, names)
     assert names["loss"].device == DEVICE
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         evict_all(names["manager"])
@@ -273,14 +272,12 @@ def test_a_checkpoints_extra_comes_back_on_the_cpu(tmp_path):
 def test_the_cuda_array_interface_lends_memory_while_its_object_lives():
     model, manager = by_manage()
     data = model[0].weight.data
-    assert hasattr(data, "__cuda_array_interface__") == data.is_cuda
-    if data.is_cuda:  # The simulated device is not, for torch's own check.
-        address, _ = data.__cuda_array_interface__["data"]
-        model.loss()
-        evict_all(manager)
-        storage = torch._C._construct_storage_from_data_pointer(address, DEVICE, data.nbytes)
-        torch.empty(0, device=DEVICE).set_(storage).fill_(2)
-        assert set(data.flatten().tolist()) == {2}
+    address, _ = data.__cuda_array_interface__["data"]
+    model.loss()
+    evict_all(manager)
+    storage = torch._C._construct_storage_from_data_pointer(address, DEVICE, data.nbytes)
+    torch.empty(0, device=DEVICE).set_(storage).fill_(2)
+    assert set(data.flatten().tolist()) == {2}
     del data
     evict_all(manager)
     assert is_paged(model[0].weight)

@@ -1,14 +1,14 @@
-"""What only the simulated device can show: that each wait is needed, and that a step has no others."""
+"""What only the stand-in can show: that each wait is needed, and that a step has no others."""
 
 import pytest
 import torch
+from torch import cuda
 
 import torchspill
-from torchspill import _gpu
 
-from devices import DEVICE, THREE_TIERS, assert_matches, cuda, forget_faults, train_on_several_streams
-from simulated import streams
-from support import assert_same_bits, inside, paged
+import stand_in
+from devices import DEVICE, THREE_TIERS, assert_matches, take_faults, train_on_several_streams
+from support import assert_same_bits, inside, paged, python, result_of
 from support.models import MLP
 from support.training import OPTIMIZERS, train
 
@@ -32,10 +32,10 @@ def use_a_tensor_while_it_is_being_downloaded():
 
 def run_workloads():
     use_a_tensor_while_it_is_being_downloaded()
-    assert not streams.faults
+    assert not take_faults()
     assert_matches(MLP, train_on_several_streams)
     assert_matches(MLP, train_on_several_streams, {"cuda": "192KiB", "cpu": "256KiB"}, placement="cpu")
-    assert not streams.faults
+    assert not take_faults()
 
 
 def test_with_every_wait_the_workloads_pass():
@@ -43,39 +43,33 @@ def test_with_every_wait_the_workloads_pass():
 
 
 @pytest.mark.parametrize("wait", inside.GPU_WAITS, ids="-".join)
-def test_without_a_wait_they_fail(wait, monkeypatch):
-    with monkeypatch.context() as patch:
-        skipped = inside.skip_gpu_wait(patch, streams, wait)
-        with pytest.raises(AssertionError):
-            run_workloads()
-    assert skipped
-    forget_faults()
+def test_without_a_wait_they_fail(wait):
+    left_out = []
 
+    def is_that_wait():
+        if found := inside.is_in_gpu_wait(wait):
+            left_out.append(wait)
+        return found
 
-def test_copies_finish_late_and_freed_memory_is_nan():
-    gpu, host = _gpu.Gpu(DEVICE), torch.zeros(1024)
-    gpu.pin(host.data_ptr(), host.nbytes)
-    values = torch.ones(1024, device=DEVICE)
-    gpu.downloads.wait_stream(cuda.current_stream())
-    done = gpu.download([_gpu.Copy(host.data_ptr(), values.data_ptr(), host.nbytes)])
-    assert not done.query() and not host.any()
-    del values
-    done.synchronize()
-    assert host.isnan().all() and streams.faults.pop() and not streams.faults
-    gpu.unpin(host.data_ptr())
+    with stand_in.leaving_out_waits(is_that_wait), pytest.raises(AssertionError):
+        run_workloads()
+    take_faults()
+    assert left_out
 
 
 @pytest.mark.parametrize("budget", [THREE_TIERS, "192KiB"])
 def test_a_step_waits_for_no_device_and_makes_no_blocking_copy(budget):
     manager = torchspill.manage(model := MLP(), budget, device=DEVICE)
     optimizer, x = torch.optim.AdamW(model.parameters(), fused=True), torch.randn(32, 96, device=DEVICE)
-    cuda.calls.clear()
-    for _ in range(4):
-        model(x).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.step()
-        optimizer.zero_grad()
-    assert manager.stats().bytes_uploaded and not cuda.calls
+    with stand_in.counting() as calls:
+        for _ in range(4):
+            model(x).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert manager.stats().bytes_uploaded and calls.uploads and calls.downloads
+    assert calls.device_synchronizes == calls.stream_synchronizes == calls.unregisters == 0
+    assert calls.pageable_uploads == calls.pageable_downloads == 0
 
 
 def test_uploads_and_disk_reads_start_before_they_are_needed(monkeypatch):
@@ -92,32 +86,37 @@ def test_uploads_and_disk_reads_start_before_they_are_needed(monkeypatch):
 
 
 def test_all_that_is_pinned_is_counted_and_given_back():
-    before = dict(cuda.pinned)
-    _, manager = assert_matches(MLP)
-    stats = manager.stats()
-    ours = sum(size for address, size in cuda.pinned.items() if address not in before)
-    assert 0 < ours == stats.page_locked_bytes <= stats.budget_bytes["cpu"]
+    with stand_in.counting() as calls:
+        _, manager = assert_matches(MLP)
+    stats, pinned = manager.stats(), stand_in.registered_bytes()
+    assert 0 < calls.registers_bytes == stats.page_locked_bytes <= stats.budget_bytes["cpu"]
     manager.close(discard=True)
-    assert cuda.pinned.keys() <= before.keys()
+    assert pinned - stand_in.registered_bytes() >= stats.page_locked_bytes
 
 
-def test_each_rank_takes_its_own_device(monkeypatch):
-    current = [0]
-    monkeypatch.setattr(cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(cuda, "current_device", lambda: current[-1])
-    monkeypatch.setattr(cuda, "set_device", current.append)
-    monkeypatch.setenv("LOCAL_RANK", "2")
-    assert _gpu.choose(None, "It").index == current[-1] == 2
-    current.append(3)  # The program's own choice.
-    assert _gpu.choose(None, "It").index == 3
-    with pytest.raises(ValueError, match="the last one here is 3"):
-        _gpu.choose(4, "It")
+def test_each_rank_takes_its_own_device():
+    program = """
+        import json, os, pytest, stand_in, torchspill
+        stand_in.card.devices, os.environ["LOCAL_RANK"] = 4, "2"
+        stand_in.compute_values()
+
+        def chosen():
+            torchspill.manage(model := torch.nn.Linear(64, 64), device="cuda")
+            return model(torch.ones(64, device="cuda")).device.index, torch.cuda.current_device()
+
+        by_rank = chosen()
+        torch.cuda.set_device(3)  # The program's own choice.
+        with pytest.raises(ValueError, match="the last one here is 3"):
+            torchspill.Manager(device=4)
+        print(json.dumps([by_rank, chosen()]))
+    """
+    assert result_of(python(program)) == [[2, 2], [3, 3]]
 
 
-def test_a_cuda_graph_is_refused(monkeypatch):
+def test_a_cuda_graph_is_refused():
     torchspill.manage(model := MLP(), THREE_TIERS, device=DEVICE)
     values = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
-    with monkeypatch.context() as patch, pytest.raises(torchspill.TorchspillError, match="CUDA graph"):
-        patch.setattr(cuda, "is_capturing", True)
-        model.loss()
+    x = torch.ones(2, 96, device=DEVICE)
+    with stand_in.capturing(), pytest.raises(torchspill.TorchspillError, match="CUDA graph"):
+        model(x)
     assert_same_bits({name: tensor.tolist() for name, tensor in model.state_dict().items()}, values)

@@ -8,25 +8,19 @@ from torch import nn
 
 import torchspill
 
-from devices import DEVICE, IS_SIMULATED, THREE_TIERS, assert_matches, train_on_several_streams
-from support import THOROUGH, assert_paged_within_budget, assert_same_bits
+from devices import DEVICE, THREE_TIERS, assert_matches, train_on_several_streams
+from support import assert_paged_within_budget, assert_same_bits
 from support.models import MLP, MODELS, Language
 from support.training import OPTIMIZERS, train
 
-# The simulated device is slow, and has no fused LSTM cell.
-IS_QUICK = IS_SIMULATED and not THOROUGH
-NAMES = (
-    ["llama", "resnet"] if IS_QUICK else [name for name in MODELS if not (IS_SIMULATED and name == "lstm")]
-)
 
-
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MODELS)
 def test_models(name):
     budget = THREE_TIERS | ({"cuda": "1MiB"} if name == "lstm" else {})  # cuDNN takes all layers at once.
     assert_matches(MODELS[name], functools.partial(train, optimizers="adamw-fused", steps=2), budget)
 
 
-@pytest.mark.parametrize("name", ["adamw", "adamw-foreach", "adafactor-foreach"] if IS_QUICK else OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(name):
     assert_matches(MLP, functools.partial(train, optimizers=name))
 

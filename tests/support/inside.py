@@ -8,6 +8,7 @@ import hashlib
 import importlib
 import itertools
 import json
+import linecache
 import os
 import sys
 import threading
@@ -258,34 +259,30 @@ def watch_disk_timing(patch):
 
 # The GPU
 
-# Each wait that orders a copy: the class and the method that wait, and the function that calls it.
+# Each wait that orders a copy: the function that asks for it, and some text of the line on which it does.
 GPU_WAITS = [
-    ("Stream", "wait_stream", "_upload"),
-    ("Stream", "wait_event", "_upload"),
-    ("Stream", "wait_event", "_await_upload"),
-    ("Stream", "wait_event", "pin"),
-    ("Stream", "wait_stream", "take_over"),
-    ("Stream", "wait_stream", "_download"),
-    ("Stream", "wait_event", "_retire"),
-    ("Event", "synchronize", "_copy"),
-    ("Event", "synchronize", "copy_out"),
-    ("Event", "synchronize", "_reclaim_oldest"),
+    ("_upload", "wait_stream"),
+    ("_upload", "wait_event"),
+    ("_await_upload", "wait_event"),
+    ("pin", "wait_event"),
+    ("take_over", "wait_stream"),
+    ("_download", "wait_stream"),
+    ("_retire", "wait_event"),
+    ("_copy", "synchronize"),
+    ("copy_out", "synchronize"),
+    ("_reclaim_oldest", "synchronize"),
 ]
 
 
-def skip_gpu_wait(patch, streams, wait):
-    """Leaves out one of ``GPU_WAITS``. Returns a list that grows each time."""
-    class_name, method, caller = wait
-    owner, skipped = getattr(streams, class_name), []
-    original = getattr(owner, method)
-
-    def unless_called_from_there(*arguments):
-        if sys._getframe(1).f_code.co_name != caller:
-            return original(*arguments)
-        skipped.append(caller)
-
-    patch.setattr(owner, method, unless_called_from_there)
-    return skipped
+def is_in_gpu_wait(wait):
+    """Whether this thread is inside one of ``GPU_WAITS``, through however many helpers."""
+    (function, text), frame = wait, sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == function and text in linecache.getline(code.co_filename, frame.f_lineno):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def start_download(manager, tensor):

@@ -91,11 +91,14 @@ PARTS_UNDER_TEST = {
         "quant.formats",
         "_ELEMENTS_OF_A_TILE",
     ],
-    # The simulated GPU stands in for what these call.
-    "gpu/test_ordering.py": ["_gpu"],
-    "gpu/simulated/__init__.py": ["_gpu", "ops.cuda_builder"],
-    "gpu/simulated/kernels.py": ["ops.builder", "ops.cuda_builder", "ops.kernels"],
-    "gpu/simulated/memory.py": ["ops.build_cache", "ops.toolchain"],
+    # The stand-in builds the CUDA kernels for the CPU.
+    "gpu/stand_in/kernels.py": [
+        "ops.build_cache",
+        "ops.builder",
+        "ops.cuda_builder",
+        "ops.kernels",
+        "ops.toolchain",
+    ],
 }
 
 
