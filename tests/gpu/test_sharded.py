@@ -3,9 +3,11 @@
 Two ranks talk over NCCL where there are two GPUs. Otherwise they share one, and talk over gloo.
 """
 
+import copy
+
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import torchspill
@@ -23,31 +25,34 @@ def run(model, **loop):
     return sharded.train(model, optimizer, **loop), [p.to_local() for p in model.parameters()]
 
 
-def assert_the_ranks_exchanged_gradients(history):
-    """Each has its own batches, and so its own loss, but they clip by one norm."""
-    both = [None, None]
-    dist.all_gather_object(both, (history[0].item(), history[-1].item()))
-    (first_loss, first_norm), (second_loss, second_norm) = both
-    assert first_loss != second_loss and first_norm == second_norm
+def shard(model, dtype=None):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
+    return sharded.shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
+
+
+def assert_the_ranks_exchange_values():
+    """Sharded gradients are the mean of a whole model's, over both ranks' batches."""
+    torch.manual_seed(1)
+    whole, batches = sharded.Tied().eval(), torch.randint(sharded.WORDS, (2, 40))
+    model = shard(copy.deepcopy(whole))
+    (sum(map(whole, batches)) / 2).backward()
+    model(batches[dist.get_rank()].cuda()).backward()
+    for ours, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        rows = expected.grad.tensor_split([-(-len(expected) // 2)])[dist.get_rank()]
+        torch.testing.assert_close(ours.grad.to_local().cpu(), rows, rtol=1e-3, atol=1e-4)
 
 
 def assert_matches_plain_fsdp(managed_first, dtype, **loop):
     make_repeatable()
-    device, mesh = torch.device("cuda", torch.cuda.current_device()), init_device_mesh("cuda", (2,))
-
-    def shard(model):
-        return sharded.shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
-
     torch.manual_seed(1)
-    expected = run(shard(sharded.Tied()), **loop)
-    assert_the_ranks_exchanged_gradients(expected[0])
+    expected = run(shard(sharded.Tied(), dtype), **loop)
     torch.manual_seed(1)
     model = sharded.Tied()
     if managed_first:
-        manager = torchspill.manage(model, BUDGET, device=device)
-        shard(model)
+        manager = torchspill.manage(model, BUDGET, device="cuda")
+        shard(model, dtype)
     else:
-        manager = torchspill.manage(shard(model), BUDGET)
+        manager = torchspill.manage(shard(model, dtype), BUDGET)
     assert_same_bits(run(model, **loop), expected)
     assert_paged_within_budget(manager)
     assert not take_faults()
@@ -55,6 +60,7 @@ def assert_matches_plain_fsdp(managed_first, dtype, **loop):
 
 class TestTwoRanks(DistributedTest):
     def test_managed_and_then_sharded(self):
+        assert_the_ranks_exchange_values()
         assert_matches_plain_fsdp(True, None)
 
     def test_sharded_first_in_mixed_precision_with_accumulation(self):

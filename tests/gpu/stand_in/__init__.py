@@ -6,7 +6,7 @@ first kernel, a program calls ``compute_values()`` or ``keep_time()``.
 | Where | Job |
 |---|---|
 | ``__main__.py``, ``prepare.py`` | The launcher, which fetches the wheel and builds the library |
-| ``runtime/``, ``library.py`` | CUDA's runtime, driver and cuBLAS calls. ``streams.h`` has the rules of order |
+| ``runtime/``, ``library.py`` | CUDA's and cuBLAS's calls. ``streams.h`` has the rules of order |
 | ``values.py``, ``equivalents.py``, ``backing.py`` | Each op's numbers, from the CPU |
 | ``kernels.py``, ``cuda_headers/`` | torchspill's own CUDA source, run on the CPU |
 | ``host_ops.py`` | A model of the CPU's large ops, for timing runs |
@@ -89,7 +89,7 @@ def changed_card(**fields):
 
 @contextlib.contextmanager
 def counting():
-    """Gives an object that has, after the block, each of ``library.COUNTS`` for every thread's calls in it."""
+    """Gives an object that has, after the block, each of ``library.COUNTS`` for all threads' calls."""
     counted, before = SimpleNamespace(), list(library.counts)
     try:
         yield counted

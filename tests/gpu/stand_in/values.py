@@ -179,6 +179,12 @@ def _seeded(seed):
         torch.set_rng_state(before)
 
 
+def _power_of_a_number(keys, base, exponent, **out):
+    """Its own host code does the same, but marks the base in a way that cannot be passed to Python."""
+    dtype = torch.result_type(base, exponent)
+    return torch.pow(torch.full((), base, dtype=dtype, device=exponent.device), exponent, **out)
+
+
 def op_named(name):
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -198,4 +204,4 @@ def install():
         namespace, name = qualified.split("::")
         packet = name.partition(".")[0]
         if namespace == "aten" and packet not in _LEFT_ALONE and not (op := op_named(name)).is_view:
-            replace(name, "CUDA", Op(op, packet))
+            replace(name, "CUDA", _power_of_a_number if name.startswith("pow.Scalar") else Op(op, packet))

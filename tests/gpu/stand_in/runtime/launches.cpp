@@ -9,7 +9,8 @@
 namespace stand_in {
 namespace {
 
-// Arguments are opaque, so a kernel's work is guessed from its name and the size of its grid.
+// Arguments are opaque, so a kernel's work is guessed from its name and the size of its grid. It is too
+// much for strided elementwise kernels, and far too little for memory-efficient attention.
 struct Work {
   double bytes_of_a_block = 0, flops_of_a_block = 0;
 };
