@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from devices import cuda
+from torch import cuda
 
 
 def now():

@@ -1,21 +1,18 @@
-"""The large Llama of train.py, paged, beside in-memory training and FSDP2's CPU offload."""
+"""The large Llama, paged, beside in-memory training or FSDP2's CPU offload."""
 
-import gc
+import time
 from collections import Counter
 
 import torch
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from training.side import build_model
-from training.turns import LARGE, Side
+from torch import cuda
 
 import torchspill
+from on_gpu.llama import FULL, TINY, WARM_UP, Loop, built, offloaded_by_fsdp
 from on_gpu.timing import now, seconds_of
 
-from devices import DEVICE, cuda, process_group
+from devices import DEVICE, IS_STAND_IN
 
-FULL = Side("full", **LARGE, batch=16, length=2048, checkpointing=True, budget="8GiB")
-TINY = FULL.but("tiny", layers=2, hidden=64, intermediate=128, heads=2, vocabulary=64, batch=1, length=16)
-WARM_UP, MOST_OVER_THE_FLOOR = 3, 1.15
+MOST_OVER_THE_FLOOR = 1.15
 
 
 def _link_speeds(nbytes):
@@ -26,84 +23,75 @@ def _link_speeds(nbytes):
     return [nbytes / seconds_of(copy, 3) for copy in copies]
 
 
-def _built(side):
-    gc.collect()
-    torch.manual_seed(0)
-    with DEVICE:
-        return build_model(side)
-
-
 def _train(name, model, side, steps, reading=dict):
     """A step's mean seconds, and its mean change in each ``reading()``: in all, and in the backward pass.
 
     The clock stops only after the last step, so each timed step holds one whole update.
     """
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    generator, whole, backward = torch.Generator().manual_seed(0), Counter(), Counter()
-    tokens = torch.randint(side.vocabulary, (side.batch, side.length), generator=generator).to(DEVICE)
+    loop, whole, backward = Loop(model, side), Counter(), Counter()
     for step in range(WARM_UP + steps):
         if step == WARM_UP:
             cuda.reset_peak_memory_stats()
             backward.clear()
             whole.subtract({"step": now(), **reading()})
-        with torch.autocast(DEVICE.type, torch.bfloat16):
-            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        start, loss = time.perf_counter(), loop.forward()
         backward.subtract(reading())
         loss.backward()
         backward.update(reading())
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        loop.update()
+        print(f"  {name}: step {step + 1} was queued in {time.perf_counter() - start:.2f} s")
     whole.update({"step": now(), **reading()})
     seconds, peak = whole["step"] / steps, cuda.max_memory_allocated() / 2**30
-    print(f"{name:<28}{seconds:>10.2f}{peak:>12.1f}{loss.item():>12.4f}", flush=True)
+    print(f"{name}: {seconds:.2f} s a step, {peak:.1f} GiB of the GPU, last loss {loss.item():.4f}")
     return seconds, *({key: value / steps for key, value in each.items()} for each in (whole, backward))
 
 
 def _paged(side, steps):
-    manager = torchspill.manage(model := _built(side), side.budget)
+    manager = torchspill.manage(model := built(side), side.budget)
 
     def traffic():
         stats = manager.stats()
         return {"up": stats.bytes_uploaded, "down": stats.bytes_downloaded}
 
     results = _train(f"torchspill, {side.budget}", model, side, steps, traffic)
-    report = manager.report()
+    print(manager.report())
     manager.close(discard=True)
-    return *results, report
+    return results
 
 
-def _offloaded(side, steps, name, precision):
-    with process_group() as mesh:
-        model = _built(side)
-        for module in (model.model.embed_tokens, *model.model.layers, model.lm_head, model):
-            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=CPUOffloadPolicy())
-        return _train(name, model, side, steps)[0]
+def _run_of(tiny):
+    side, steps = (TINY, 1) if tiny else (FULL, 4)
+    print(f"Training, at {side.batch * side.length:,} tokens a step.")
+    return side, steps
 
 
-def run(tiny):
-    """Prints the table, and returns whether each target was met."""
-    side, steps = (TINY.but("tiny", budget="256KiB"), 1) if tiny else (FULL, 4)
+def _judged(target, is_met):
+    print(f"{target}: {'met' if is_met else 'MISSED'}")
+    return [is_met]
+
+
+def beside_the_floor(tiny):
+    side, steps = _run_of(tiny)
     up, down = _link_speeds(1 << (12 if tiny else 29))
-    print(f"\nTraining, at {side.batch * side.length:,} tokens a step.")
-    print(f"{'':<28}{'s a step':>10}{'GPU, GiB':>12}{'last loss':>12}")
-    plain, _, plain_backward = _train("In memory", _built(side), side, steps, lambda: {"seconds": now()})
-    paged, moved, moved_backward, report = _paged(side, steps)
-    # Its best setting: the casts that autocast would make are made once, in the gather.
-    in_halves = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    offloaded = _offloaded(side, min(steps, 2), "FSDP2 with CPU offload", in_halves)
+    print(f"The link moves {up / 1e9:.1f} GB/s up and {down / 1e9:.1f} down.")
+    plain, _, plain_backward = _train("In memory", built(side), side, steps, lambda: {"seconds": now()})
+    paged, moved, moved_backward = _paged(side, steps)
+    print(f"A step moves {moved['up'] / 1e9:.1f} GB up and {moved['down'] / 1e9:.1f} down.")
 
     def least(compute, traffic):
         return max(compute, traffic["up"] / up, traffic["down"] / down)
 
     rest = {way: moved[way] - moved_backward[way] for way in moved_backward}
     floor = least(plain_backward["seconds"], moved_backward) + least(plain - plain_backward["seconds"], rest)
-    print(f"\n{report}\nThe link moves {up / 1e9:.1f} GB/s up and {down / 1e9:.1f} down.")
-    print(f"A step moves {moved['up'] / 1e9:.1f} GB up and {moved['down'] / 1e9:.1f} down.")
-    targets = {
-        f"{offloaded / paged:.2f} times as fast as FSDP2's offload": paged < offloaded,
-        f"{paged / floor:.2f} times the floor of {floor:.2f} s": paged <= MOST_OVER_THE_FLOOR * floor,
-    }
-    for target, met in targets.items():
-        print(f"{target}: {'met' if met else 'MISSED'}")
-    return list(targets.values())
+    return _judged(
+        f"{paged / floor:.2f} times the floor of {floor:.2f} s", paged <= MOST_OVER_THE_FLOOR * floor
+    )
+
+
+def beside_fsdp(tiny):
+    side, steps = _run_of(tiny)
+    paged, *_ = _paged(side, steps)
+    model = built(side)
+    with offloaded_by_fsdp(model, model.model.layers, "gloo" if IS_STAND_IN else "cpu:gloo,cuda:nccl"):
+        offloaded, *_ = _train("FSDP2 with CPU offload", model, side, min(steps, 2))
+    return _judged(f"{offloaded / paged:.2f} times as fast as FSDP2's offload", paged < offloaded)
