@@ -31,9 +31,9 @@ def shard(model, dtype=None):
 
 
 def assert_the_ranks_exchange_values():
-    """Sharded gradients are the mean of a whole model's, over both ranks' batches."""
+    """Sharded gradients are the mean of a whole model's, over both ranks' batches. Blocks would bring dropout."""
     torch.manual_seed(1)
-    whole, batches = sharded.Tied().eval(), torch.randint(sharded.WORDS, (2, 40))
+    whole, batches = sharded.Tied(depth=0), torch.randint(sharded.WORDS, (2, 40))
     model = shard(copy.deepcopy(whole))
     (sum(map(whole, batches)) / 2).backward()
     model(batches[dist.get_rank()].cuda()).backward()
@@ -59,9 +59,8 @@ def assert_matches_plain_fsdp(managed_first, dtype, **loop):
 
 
 class TestTwoRanks(DistributedTest):
-    def test_managed_and_then_sharded(self):
+    def test_they_match_plain_fsdp(self):
+        """In one test, as starting the ranks takes longer than any of these."""
         assert_the_ranks_exchange_values()
-        assert_matches_plain_fsdp(True, None)
-
-    def test_sharded_first_in_mixed_precision_with_accumulation(self):
-        assert_matches_plain_fsdp(False, torch.bfloat16, backward_calls=2, sync=False)
+        assert_matches_plain_fsdp(managed_first=True, dtype=None)
+        assert_matches_plain_fsdp(managed_first=False, dtype=torch.bfloat16, backward_calls=2, sync=False)

@@ -8,19 +8,21 @@ from torch import nn
 
 import torchspill
 
-from devices import DEVICE, THREE_TIERS, assert_matches, train_on_several_streams
-from support import assert_paged_within_budget, assert_same_bits
+from devices import DEVICE, IS_STAND_IN, THREE_TIERS, assert_matches, train_on_several_streams
+from support import THOROUGH, assert_paged_within_budget, assert_same_bits
 from support.models import MLP, MODELS, Language
 from support.training import OPTIMIZERS, train
 
+IS_QUICK = IS_STAND_IN and not THOROUGH  # Each of its ops goes through Python.
 
-@pytest.mark.parametrize("name", MODELS)
+
+@pytest.mark.parametrize("name", ["llama", "resnet", "lstm"] if IS_QUICK else MODELS)
 def test_models(name):
     budget = THREE_TIERS | ({"cuda": "1MiB"} if name == "lstm" else {})  # cuDNN takes all layers at once.
     assert_matches(MODELS[name], functools.partial(train, optimizers="adamw-fused", steps=2), budget)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["adamw", "adamw-foreach", "adafactor-foreach"] if IS_QUICK else OPTIMIZERS)
 def test_optimizers(name):
     assert_matches(MLP, functools.partial(train, optimizers=name))
 

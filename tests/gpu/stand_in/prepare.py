@@ -19,7 +19,9 @@ def wheel():
     """The folder that holds torch, without the NVIDIA packages that it depends on."""
 
     def install(folder):
-        options = ["--quiet", "--no-deps", "--no-compile", "--target", folder]
+        # Few of its modules are ever imported, so each is compiled when it first is, if that will be kept.
+        bytecode = "--compile" if sys.dont_write_bytecode else "--no-compile"
+        options = ["--quiet", "--no-deps", bytecode, "--target", folder]
         _run(folder, sys.executable, "-m", "pip", "install", *options, f"torch=={TORCH}")
         if not (folder / "torch" / "lib" / "libtorch_cuda.so").exists():
             sys.exit(f"pip gave a build of torch {TORCH} without CUDA. The stand-in needs PyPI's, for Linux.")
