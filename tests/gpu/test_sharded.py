@@ -31,9 +31,9 @@ def shard(model, dtype=None):
 
 
 def assert_the_ranks_exchange_values():
-    """Sharded gradients are the mean of a whole model's, over both ranks' batches. Blocks would bring dropout."""
+    """Sharded gradients are the mean of a whole model's, over both ranks' batches."""
     torch.manual_seed(1)
-    whole, batches = sharded.Tied(depth=0), torch.randint(sharded.WORDS, (2, 40))
+    whole, batches = sharded.Tied(depth=0), torch.randint(sharded.WORDS, (2, 40))  # It has no dropout.
     model = shard(copy.deepcopy(whole))
     (sum(map(whole, batches)) / 2).backward()
     model(batches[dist.get_rank()].cuda()).backward()

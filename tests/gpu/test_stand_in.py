@@ -103,6 +103,17 @@ def test_an_op_that_torch_compiles_at_run_time_has_values():
     assert ["sinc" in launch.name for launch in launches] == [True]
 
 
+def test_a_kernel_that_no_op_gives_values_is_an_error():
+    values = torch.ones(4, device=DEVICE)
+    with pytest.raises(RuntimeError, match="not supported by the stand-in"):
+        cuda._sleep(1)
+    assert ["outside any op" in fault for fault in take_faults()] == [True] and values.sum() == 4
+
+
+def test_a_number_can_be_raised_to_a_power():
+    assert (2 ** torch.arange(3.0, device=DEVICE)).tolist() == [1, 2, 4]
+
+
 def test_torchs_own_checks_run():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device=DEVICE) + torch.ones(2)
