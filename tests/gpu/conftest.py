@@ -13,7 +13,9 @@ import support  # noqa: F401  It warms torch up.
 from devices import IS_STAND_IN, make_repeatable, take_faults
 
 # They look inside the stand-in.
-collect_ignore = [] if IS_STAND_IN else ["test_launches.py", "test_ordering.py", "test_stand_in.py"]
+collect_ignore = (
+    [] if IS_STAND_IN else ["test_launches.py", "test_ordering.py", "test_stand_in.py", "test_traffic.py"]
+)
 
 
 def pytest_configure():

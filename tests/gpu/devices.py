@@ -59,11 +59,20 @@ def train_on_several_streams(model):
     return history, [parameter.tolist() for parameter in model.parameters()]
 
 
+def _take_workspaces():
+    """One for this thread, and one for autograd's."""
+    square = torch.ones(8, 8, device=DEVICE, requires_grad=True)
+    torch.addmm(square[0], square, square).sum().backward()
+
+
 @contextlib.contextmanager
 def room_for(nbytes):
     """Leaves the device only this much more memory."""
     gc.collect()
+    # Each stream that earlier tests used has one, and margins go by all that the process has.
+    torch._C._cuda_clearCublasWorkspaces()
     cuda.empty_cache()
+    _take_workspaces()
     cuda.set_per_process_memory_fraction((cuda.memory_reserved() + nbytes) / cuda.mem_get_info()[1])
     try:
         yield

@@ -10,7 +10,7 @@ from torch import cuda, nn
 import torchspill
 from torchspill import BudgetError, Manager, TorchspillError
 
-from devices import DEVICE, THREE_TIERS, assert_matches, room_for
+from devices import DEVICE, THREE_TIERS, assert_matches
 from support import KIB, MIB, assert_paged_within_budget, assert_same_bits, evict_all, inside, is_paged
 from support.manual import common_names, examples_of
 from support.models import MLP, Language
@@ -194,61 +194,6 @@ def test_a_budget_that_is_too_small_names_the_least():
     assert model.loss().isfinite()
 
 
-def test_pinned_memory_is_sized_by_what_it_holds():
-    manager = torchspill.manage(model := MLP(1100, 3), "auto", device=DEVICE, placement="cpu")
-    stats = manager.stats()
-    assert 0 <= stats.page_locked_bytes - sum(p.nbytes for p in model.parameters()) < 2.1 * MIB
-    assert stats.used_bytes["cpu"] >= stats.page_locked_bytes
-    assert "pinned RAM" in manager.report()
-
-
-# CUDA's allocator takes memory 20 MiB at a time, so these need a model that is larger than the others.
-def large():
-    return MLP(1024, 12)
-
-
-def test_running_out_of_memory_evicts_and_retries():
-    def program(model):
-        return train(model, "adamw-fused", steps=2)
-
-    torch.manual_seed(1)
-    expected = program(large().to(DEVICE))
-    torch.manual_seed(1)
-    with room_for(100 * MIB):
-        manager = torchspill.manage(model := large(), device=DEVICE, placement="cuda")
-        ballast = torch.empty(30 * MIB, dtype=torch.uint8, device=DEVICE)
-        with torch.no_grad():  # Its result does not fit beside the weights.
-            assert model[0].weight.repeat(7, 1).shape == (7 * 1024, 1024)
-        assert manager.stats().bytes_downloaded
-        del ballast
-    assert_same_bits(program(model), expected)
-
-
-def test_after_an_error_in_an_op_that_is_not_paged_there_is_more_room():
-    with room_for(120 * MIB):
-        torchspill.manage(model := large(), device=DEVICE)
-        train(model, optimizers := OPTIMIZERS["sgd"](model.parameters()), steps=2)
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.empty(50 * MIB, dtype=torch.uint8, device=DEVICE)
-        with torch.no_grad():
-            model.loss()
-        assert torch.empty(50 * MIB, dtype=torch.uint8, device=DEVICE).nbytes and optimizers
-
-
-def test_auto_leaves_room_for_what_is_not_managed():
-    class Spike(nn.Module):
-        def forward(self, x):
-            return x + torch.zeros(10 * MIB, device=DEVICE)[0]
-
-    model = large().insert(12, Spike())
-    with room_for(140 * MIB):
-        manager = torchspill.manage(model, device=DEVICE)
-        train(model, "adamw-fused", steps=3)
-    stats = manager.stats()
-    assert stats.gpu_overhead_bytes >= 40 * MIB and stats.bytes_downloaded
-    assert stats.peak_bytes["cuda"] > 50 * MIB
-
-
 def test_the_manuals_example(tmp_path):
     names, (example,) = common_names(), examples_of("docs/gpu.md")
     exec(example, names)
@@ -281,3 +226,31 @@ def test_the_cuda_array_interface_lends_memory_while_its_object_lives():
     del data
     evict_all(manager)
     assert is_paged(model[0].weight)
+
+
+@pytest.mark.parametrize("budget", [THREE_TIERS, "auto"])
+def test_an_extension_gets_no_pointer_to_a_weight_outside_resident(budget):
+    manager = torchspill.manage(model := MLP(), budget, device=DEVICE)
+    for tensor in (model[0].weight, model[0].weight.t()[1]):
+        # It asks for a const pointer, in C++ and with no op.
+        with pytest.raises(RuntimeError, match=r"manager\.resident"):
+            torch._C._is_cow_tensor(tensor)
+    with manager.resident(model[0].weight):
+        assert not torch._C._is_cow_tensor(model[0].weight)
+
+
+def test_saving_what_all_fits_gives_the_cpus_tensors_and_moves_nothing(tmp_path):
+    def program(model):
+        saved = []
+        for _ in range(2):
+            train(model, "adamw-fused", steps=1)
+            for _ in range(2):
+                model.net.save_pretrained(tmp_path)
+                saved.append(copy.deepcopy(load_file(tmp_path / "model.safetensors")))
+                model.net.lm_head.weight.detach().mul_(0.5)
+        torch.save(model.state_dict(), tmp_path / "state.pt")
+        return saved, torch.load(tmp_path / "state.pt", weights_only=True)
+
+    model, manager = assert_matches(lambda: Language("gpt2"), program, "auto", check=lambda _: None)
+    assert all(tensor.is_cpu for tensor in torch.load(tmp_path / "state.pt", weights_only=True).values())
+    assert all(map(inside.is_in_place, model.parameters())) and manager.stats().bytes_downloaded == 0

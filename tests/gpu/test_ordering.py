@@ -8,7 +8,7 @@ import torchspill
 
 import stand_in
 from devices import DEVICE, THREE_TIERS, assert_matches, take_faults, train_on_several_streams
-from support import assert_same_bits, inside, paged, python, result_of
+from support import assert_same_bits, evict_all, inside, paged, python, result_of
 from support.models import MLP
 from support.training import OPTIMIZERS, train
 
@@ -30,7 +30,18 @@ def use_a_tensor_while_it_is_being_downloaded():
         assert tensor.sum().item() == 3 * 2048
 
 
+def download_into_memory_that_is_being_uploaded():
+    manager = torchspill.Manager("128KiB", device=DEVICE)
+    first = paged(manager, torch.ones(2048, device=DEVICE))
+    evict_all(manager)
+    second = paged(manager, torch.zeros(2048, device=DEVICE))
+    inside.start_upload_and_leave_ram(manager, first)
+    inside.start_download(manager, second)
+    assert first.sum().item() == 2048
+
+
 def run_workloads():
+    download_into_memory_that_is_being_uploaded()
     use_a_tensor_while_it_is_being_downloaded()
     assert not take_faults()
     assert_matches(MLP, train_on_several_streams)

@@ -262,15 +262,15 @@ def watch_disk_timing(patch):
 # Each wait that orders a copy: the function that asks for it, and some text of the line on which it does.
 GPU_WAITS = [
     ("_upload", "wait_stream"),
-    ("_upload", "wait_event"),
-    ("_await_upload", "wait_event"),
-    ("pin", "wait_event"),
+    ("_upload", "hold_up"),
+    ("_await_upload", "hold_up"),
+    ("pin", "hold_up"),
     ("take_over", "wait_stream"),
     ("_download", "wait_stream"),
-    ("_retire", "wait_event"),
+    ("_download", "hold_up"),
+    ("_retire", "hold_up"),
     ("_copy", "synchronize"),
     ("copy_out", "synchronize"),
-    ("_reclaim_oldest", "synchronize"),
 ]
 
 
@@ -287,7 +287,16 @@ def is_in_gpu_wait(wait):
 
 def start_download(manager, tensor):
     """Of a tensor of one block, which stays on the GPU."""
-    manager._pager.gpu._write_back(storage_of(tensor).blocks[0].frame)
+    manager._pager.move_everything()
+    manager._pager.gpu.write_back(storage_of(tensor).blocks[0].frame)
+
+
+def start_upload_and_leave_ram(manager, tensor):
+    """A tensor of one block, which is on disk. Nothing waits for the upload."""
+    pager, storage = manager._pager, storage_of(tensor)
+    pager.ram.stage(storage.blocks[0])
+    pager.gpu._prefetch(storage, storage.blocks)
+    pager.ram.evict(storage.blocks[0])
 
 
 def evict_from_gpu(manager, tensor):

@@ -7,6 +7,7 @@ from torchspill._torch.autograd import (
     hooks_of,
     in_backward,
     in_forward_mode,
+    is_checkpointing,
     is_transforming,
     pop_saved_tensor_hooks,
     post_accumulate_hooks,
@@ -36,6 +37,12 @@ from torchspill._torch.compiler import (
     never_compiled_unless_inlined,
     profiler_range,
     set_compiled_call,
+)
+from torchspill._torch.cuda import (
+    before_out_of_memory_errors,
+    current_stream_fields,
+    forbid_any_pointer,
+    is_capturing,
 )
 from torchspill._torch.dispatch import (
     any_requires_grad,
@@ -114,6 +121,7 @@ from torchspill._torch.tensors import (
     storage_id,
     storage_is_held,
     swap_contents,
+    swap_whole,
     tensor_over,
     without_dispatch,
     without_subclass_functions,

@@ -64,5 +64,10 @@ def current_pack_hook() -> object:
     return None if hooks is None else hooks[0]
 
 
+def is_checkpointing() -> bool:
+    """Whether the saved-tensor hooks are those of a checkpoint, or of its recomputation."""
+    return getattr(current_pack_hook(), "__module__", None) == "torch.utils.checkpoint"
+
+
 push_saved_tensor_hooks = C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = C._autograd._pop_saved_tensors_default_hooks

@@ -15,8 +15,8 @@ from torchspill._torch.base import C, Key, Op, bits_of
 from torchspill._torch.compiler import never_compiled_unless_inlined
 from torchspill._torch.dispatch import count_dispatch_modes
 
-_WRAPPER_ON_THE_CPU = bits_of(Key.CPU, Key.ADInplaceOrView, Key.AutogradCPU, Key.BackendSelect)
-_WRAPPER_ON_THE_CPU |= bits_of(Key.Python, Key.PythonTLSSnapshot)
+_PLAIN_WRAPPER = bits_of(Key.CPU, Key.CUDA, Key.ADInplaceOrView, Key.AutogradCPU, Key.BackendSelect)
+_PLAIN_WRAPPER |= bits_of(Key.Python, Key.PythonTLSSnapshot)
 
 
 def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
@@ -40,13 +40,13 @@ def intercept_for_wrappers(op: Op, handler: Callable[..., Any]) -> object:
     """While the result lives, ``handler(is_plain, args, kwargs)`` gets the op before autograd does.
 
     That is only if an operand is of some wrapper subclass, or a mode is active: others lack the key. It may
-    return NotImplemented. ``is_plain`` says that only autograd, on the CPU, is to see the op.
+    return NotImplemented. ``is_plain`` says that only autograd is to see the op.
     """
     library, usual = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(op, "PythonTLSSnapshot")
 
     @never_compiled_unless_inlined
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        is_plain = not (keys.raw_repr() & ~_WRAPPER_ON_THE_CPU or count_dispatch_modes() or in_forward_mode())
+        is_plain = not (keys.raw_repr() & ~_PLAIN_WRAPPER or count_dispatch_modes() or in_forward_mode())
         result = handler(is_plain, args, kwargs)
         return usual.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
 

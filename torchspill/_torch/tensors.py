@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils import _pytree
 
 from torchspill._torch.base import CPU, C, Key, bits_of
+from torchspill._torch.cuda import cuda_tensor_over
 
 no_torch_function = C._disabled_torch_function_impl
 make_wrapper: Any = Tensor._make_wrapper_subclass
@@ -36,16 +37,18 @@ def storage_at(address: int, nbytes: int, owner: object = None, device: torch.de
     return storage  # type: ignore[no-any-return]
 
 
-_empty_tensors: dict[tuple[torch.dtype, torch.device, bool], Tensor] = {}
+_empty_tensors: dict[tuple[torch.dtype, bool], Tensor] = {}
 
 
 def tensor_over(storage: UntypedStorage, dtype: torch.dtype, *layout: Any) -> Tensor:
     """With this offset, shape and stride. No tracer sees it being made."""
+    if storage.device != CPU:
+        return cuda_tensor_over(storage, dtype, *layout)
     with without_dispatch(), without_torch_function():
-        key = dtype, storage.device, torch.is_inference_mode_enabled()
+        key = dtype, torch.is_inference_mode_enabled()
         if (empty := _empty_tensors.get(key)) is None:
             with C._DisableFuncTorch():
-                empty = _empty_tensors[key] = torch.empty(0, dtype=dtype, device=storage.device)
+                empty = _empty_tensors[key] = torch.empty(0, dtype=dtype, device=CPU)
         return get_data(empty).set_(storage, *layout)
 
 
@@ -115,13 +118,18 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
     ``torch.utils.swap_tensors`` refuses weakly referenced tensors, and silently disables hooks.
     """
     C._autograd._unsafe_set_version_counter(*_versions_of(other, tensor))
-    C._swap_tensor_impl(tensor, other)
-    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    swap_whole(tensor, other)
     # The hooks live in dicts on the Python object. Their setters attach them to the new contents.
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         hooks = getattr(tensor, name)
         if hooks is not None:
             setattr(tensor, name, hooks)
+
+
+def swap_whole(tensor: Tensor, other: Tensor) -> None:
+    """Each object gets all that the other stood for, with its version, gradient and hooks."""
+    C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
 
 
 def _versions_of(target: Tensor, source: Tensor) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:

@@ -33,7 +33,7 @@ def plan(
     """Whether the training fits this machine."""
     if tokens < 1 or not (tflops is None or 0 < tflops < 1e6):
         raise OptionError("--tokens and --tflops must be positive numbers.")
-    options = Options(budget, None, "auto", "heap")
+    options = Options(budget, None, "auto", "heap", "device")
     limit = options.host_room(on_gpu=False).limit()
     step = estimate_step(model, tokens, getattr(torch, dtype) if dtype else None, checkpointing)
     overhead = sum(_libc.resident_bytes()) + step.running_layer + _SLACK

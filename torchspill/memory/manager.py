@@ -16,6 +16,7 @@ from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError, OptionError, TorchspillError
 from torchspill.memory.attach import hooks
+from torchspill.memory.attach.moving import move
 from torchspill.memory.attach.swapping import give_back
 from torchspill.memory.attach.tracker import Tracker
 from torchspill.memory.budget import Budget
@@ -44,9 +45,11 @@ class Manager:
         placement: What stays on a GPU: ``"auto"``, ``"cpu"`` or ``"cuda"``.
         eviction: ``"heap"`` evicts what is needed farthest ahead, ``"queue"`` what was used longest ago.
         activations: Whether to page the tensors that are saved for the backward pass.
-        tune_allocator: Whether to change malloc's settings, for the whole process, so that RSS follows
-            the budget.
+        tune_allocator: Whether to change allocators, for the whole process: malloc, so that RSS follows the
+            budget, and CUDA's, so that any op that runs out of memory gets room.
         checksums: Whether to check each block that comes back from the spill file.
+        update_on: ``"cpu"`` keeps optimizer state in RAM and runs the update there, beside a GPU. The bits
+            are then those of the CPU's kernels.
     """
 
     def __init__(
@@ -60,8 +63,9 @@ class Manager:
         activations: bool = True,
         tune_allocator: bool = True,
         checksums: bool = False,
+        update_on: str = "device",
     ) -> None:
-        options = Options(budget, device, placement, eviction)
+        options = Options(budget, device, placement, eviction, update_on)
         if not isinstance(spill_dir, str | os.PathLike | None):
             raise OptionError(f"spill_dir must be the path of a folder, not {spill_dir!r}.")
         switches = {"activations": activations, "tune_allocator": tune_allocator, "checksums": checksums}
@@ -90,11 +94,10 @@ class Manager:
         with self._open():
             adopter = self._tracker.adopter
             adopter.check_model(model, self._device)
+        self._move(model)
+        with self._open():
             with adopter.without_reducers(model):
                 self._tracker.adopt_whole(model, rename=True, spare_graphs=False)
-        if self._device is not None:
-            _move(model, self._device)
-        with self._open():
             self._tracker.names_are_partial = False
             adopter.warn_of_shared()
             self._pager.measure_anew()
@@ -108,9 +111,13 @@ class Manager:
         """
         with self._building() as built:
             yield
-        if self._device is not None:
-            for module in hooks.outermost(built):
-                _move(module, self._device)
+        for module in hooks.outermost(built):
+            if self._move(module):
+                hooks.adopt_now(module)
+
+    def _move(self, model: nn.Module) -> bool:
+        """Whether any of it had to go to the manager's GPU."""
+        return self._device is not None and move(model, self._device, self._tracker.adopter, self._pager)
 
     def _building(self) -> AbstractContextManager[hooks.Built]:
         with self._open():
@@ -146,6 +153,7 @@ class Manager:
         With ``discard``, the values are dropped instead, and using such a tensor is an error.
         """
         pager = self._pager
+        self._tracker.host_updates.end_steps()
         with pager.exclusive():
             if pager.closed:
                 return
@@ -205,14 +213,6 @@ def manage(model: nn.Module, budget: Budget = "auto", **options: Any) -> Manager
 def _check_is_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"manage() takes a torch.nn.Module, not {type(model).__name__}.")
-
-
-def _move(model: nn.Module, device: torch.device) -> None:
-    """Each tensor is copied block by block, into a paged one."""
-    tensors = (*model.parameters(), *model.buffers())
-    if any(tensor.is_cpu for tensor in tensors):
-        private.convert_tensors(model, lambda tensor: tensor.to(device) if tensor.is_cpu else tensor)
-        hooks.adopt_now(model)
 
 
 def _check_fits(needed: int, available: int, memory: str) -> None:

@@ -18,13 +18,21 @@ class Options:
     """``gpu`` is the one that was asked for. A manager with none takes the first that its model moves to."""
 
     def __init__(
-        self, budget: Budget, device: torch.device | str | int | None, placement: str, eviction: str
+        self,
+        budget: Budget,
+        device: torch.device | str | int | None,
+        placement: str,
+        eviction: str,
+        update_on: str,
     ) -> None:
         self._budget = budget
         self.policy = policy_named(placement)
         if eviction not in ("heap", "queue"):
             raise OptionError(f'eviction must be "heap" or "queue", not {eviction!r}.')
         self.eviction = eviction
+        if update_on not in ("device", "cpu"):
+            raise OptionError(f'update_on must be "device" or "cpu", not {update_on!r}.')
+        self.updates_on_the_cpu = update_on == "cpu"
         budgets = parse_budget(budget, "cuda")
         self.gpu_budget, self.disk_budget = budgets["cuda"], budgets["disk"]
         self.gpu = _gpu_named(device, placement)

@@ -11,6 +11,7 @@ from torchspill.ops.quantized.codes import QuantizedLinearBuilder
 from torchspill.ops.quantized.llm_int8 import llm_int8_linear
 from torchspill.ops.quantized.weight_only import weight_only_linear
 from torchspill.ops.quantized.weights import weight_dequantize, weight_quantize
+from torchspill.ops.retry import RetryBuilder
 
 __all__ = [
     "GGMLBuilder",
@@ -34,7 +35,7 @@ _OP_BUILDERS: tuple[type[OpBuilder], ...] = (
     QuantizedLinearBuilder,
     GGMLBuilder,
 )
-_BUILDERS: tuple[type[OpBuilder], ...] = (ArenaBuilder, *_OP_BUILDERS)
+_BUILDERS: tuple[type[OpBuilder], ...] = (ArenaBuilder, RetryBuilder, *_OP_BUILDERS)
 _get_arch_info = get_arch_info  # PaddlePaddle's spelling.
 
 

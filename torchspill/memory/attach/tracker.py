@@ -4,6 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torchspill.memory.attach.activations import Activations
 from torchspill.memory.attach.adoption import Adopter, refuse_scripted
 from torchspill.memory.attach.changes import ModelAsWalked
 from torchspill.memory.attach.compiled import prepare_if_compiled
+from torchspill.memory.attach.host_update import HostUpdates
 from torchspill.memory.attach.sharding import Shard
 from torchspill.memory.attach.swapping import can_swap
 from torchspill.memory.paged.lender import Lender
@@ -38,10 +40,11 @@ class Tracker:
         self.adopter = Adopter(pager)
         # A tensor that is adopted as it is registered gets its full name at the next forward pass.
         self.names_are_partial = False
-        self.habits = Habits()
+        self.habits = Habits(pager.options.updates_on_the_cpu)
         self._pager = pager
         self._activations = Activations(pager) if activations else None
         self._calls = _Calls()
+        self.host_updates = HostUpdates(self.adopter.pages)
         self._walked: dict[int, tuple[weakref.ref[nn.Module], ModelAsWalked]] = {}
         # What holds a parameter that was stepped so is the optimizer's hook, and not a graph yet to be run.
         self._stepped_in_backward = False
@@ -90,13 +93,14 @@ class Tracker:
 
     @private.never_compiled
     def _begin_forward(self, module: nn.Module) -> None:
+        self.host_updates.end_steps()
         with self._pager.exclusive():
             self._roots[id(module)] = module
             rename, self.names_are_partial = self.names_are_partial, False
             self._adopt_what_is_new(module, rename)
             if self._pager.forecast.updated or self._opener == id(module) or self._opener not in self._roots:
                 self._opener = id(module)
-                self.habits.note_pass(self._pager.ram.transfers.stall_seconds)
+                self.habits.note_pass(self._pager.ram.transfers.stall_seconds, self._pager.gpu)
                 self._pager.begin_pass(id(module), torch.is_grad_enabled())
 
     def _adopt_what_is_new(self, model: nn.Module, rename: bool) -> None:
@@ -125,9 +129,23 @@ class Tracker:
             self._activations.stop()
 
     @private.never_compiled
-    def around_optimizer_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None:
-        if not self._pager.in_own_process:
-            return
+    def before_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Returns other arguments for the step, or None."""
+        if self._pager.in_own_process:
+            self._around_step(optimizer, after=False)
+            if self._pager.options.updates_on_the_cpu:
+                return self.host_updates.before_step(optimizer, args, kwargs)
+        return None
+
+    @private.never_compiled
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._pager.in_own_process:
+            self.host_updates.after_step(optimizer)
+            self._around_step(optimizer, after=True)
+
+    def _around_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None:
         self._pager.in_forward = False  # Ctrl-C skips after_forward.
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with self._pager.exclusive():

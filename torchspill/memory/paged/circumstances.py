@@ -35,7 +35,8 @@ class Circumstances(NamedTuple):
         """Also hides ops from the modes, autocast and transforms of whatever is running now."""
         current = self.now()
         self._apply_over(current)
-        stream = contextlib.nullcontext() if self.stream is None else _gpu.on_stream(self.stream)
+        is_current = self.stream is None or self.stream is _gpu.current_stream(self.stream.device)
+        stream = contextlib.nullcontext() if is_current else _gpu.on_stream(self.stream)
         try:
             with private.with_dispatch_keys(self.dispatch_keys), private.without_torch_function(), stream:
                 yield

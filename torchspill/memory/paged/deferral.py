@@ -8,6 +8,7 @@ An op is held by the anchors of its operands, and so by their wrappers, and by l
 never wrappers. So there is no cycle, and an op that nobody could observe goes without running.
 """
 
+import contextlib
 import itertools
 import math
 import weakref
@@ -15,9 +16,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchspill import _torch as private
+from torchspill.errors import TorchspillError
 from torchspill.memory.paged import elementwise
 from torchspill.memory.paged.circumstances import Circumstances
 from torchspill.memory.paged.kernels import Operand, Paged
@@ -30,6 +33,7 @@ from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorag
 # An optimizer takes about a dozen ops to update a tensor. A longer chain keeps too much alive.
 _LONGEST_CHAIN = 32
 _TRAINING_STATE = (Kind.GRADIENT, Kind.OPTIMIZER_STATE)
+_STAND_INS = torch.empty(2, 0, device=private.CPU).unbind()
 
 
 class DeferredOp:
@@ -45,6 +49,7 @@ class DeferredOp:
         self.earlier = earlier
         self.depth: int = 1 + max([op.depth for op in earlier], default=0)
         self.done = False
+        self.is_a_handover = False
         # Where the result goes, if the op cannot compute straight into it.
         self.result: Operand | None = None
         self._circumstances = Circumstances.now(operands[0].storage.device)
@@ -53,8 +58,18 @@ class DeferredOp:
     def storages(self) -> list[PagedStorage]:
         return [operand.storage for operand in (*self.operands, *([self.result] if self.result else []))]
 
+    @property
+    def awaits_the_host(self) -> bool:
+        """Whether it needs nothing on the GPU, or what is there will be replaced first."""
+        return self.is_a_handover or any(op.awaits_the_host for op in self.earlier if not op.done)
+
     def run(self) -> None:
         """After an error, it goes on from the slice that failed."""
+        if self.is_a_handover and all(storage.is_out_of_reach() for storage in self.storages()):
+            to, origin = self.storages()
+            note_progress()
+            to.pager.hand_over(origin, to)
+            self._ranges.clear()
         if self._zeroes_a_whole_storage():
             self.operands[0].storage.pager.clear(self.operands[0].storage)
             self._ranges.clear()
@@ -68,6 +83,22 @@ class DeferredOp:
                 self._ranges.popleft()
         self.done = True
         self.operands, self.earlier, self.result = [], [], None
+
+    def scales_alike_on_the_cpu(self) -> bool:
+        """A product of two numbers of one type is rounded the same everywhere."""
+        if self.call.facts.name not in ("mul_", "_foreach_mul_") or len(self.operands) != 1:
+            return False
+        _, storage, layout, _ = self.operands[0]
+        factor, now = self.call.args[1], Circumstances.now(storage.device)
+        is_whole = layout.byte_range() == (0, storage.nbytes) and self._ranges[0][0] == 0
+        is_alike = isinstance(factor, Tensor) and factor.dim() == 0 and factor.dtype is layout.dtype
+        return (
+            storage.on_gpu
+            and is_whole
+            and is_alike
+            and not now.flushes_denormals
+            and now.rounds_like(self._circumstances)
+        )
 
     def _zeroes_a_whole_storage(self) -> bool:
         _, storage, layout, _ = self.operands[0]
@@ -129,8 +160,7 @@ class Deferrals:
             return False, None
         # It outlives its pass, so its order of birth there would not name it.
         label = Label(Kind.TEMPORARY, source.label.name, ("deferred", next(self._results)))
-        created = source.pager.create(nbytes, label, 0, source.device)
-        if not created.is_out_of_reach():
+        if (created := source.pager.create_in_blocks(nbytes, label, 0, source.device)) is None:
             return False, None
         result = Operand(_only_tensor(sample), created, layout, Mode.OVERWRITE)
         wrapper = wrap(result.storage, layout)
@@ -141,7 +171,35 @@ class Deferrals:
             self._add(later, held, result)
         return True, [wrapper] if isinstance(sample, list) else wrapper
 
-    def _add(self, call: Call, operands: list[Operand], result: Operand | None = None) -> None:
+    def hand_over(self, target: Operand, source: Operand) -> None:
+        """Copies a whole storage between the CPU and a GPU, now or later. The caller has both wrappers."""
+        pager = source.storage.pager
+        if pager.in_forward or private.in_backward() or not pager.is_spilling():
+            self.catch_up([source.storage, target.storage])
+            pager.hand_over(source.storage, target.storage)
+            return
+        scalings = self._take_back_scalings(source.storage)
+        if source.storage.last_deferred() is None:
+            with contextlib.suppress(TorchspillError):  # Nothing depends on it yet.
+                pager.handover.start(source.storage)
+        to, origin = _STAND_INS
+        call = Call(facts_of(torch.ops.aten.copy_.default), _STAND_INS, {})
+        self._add(call, [target._replace(wrapper=to), source._replace(wrapper=origin)]).is_a_handover = True
+        for call, (operand,) in scalings:
+            self._add(call, [operand])
+            on_host = call.with_tensors(lambda tensor: tensor if tensor.dim() else tensor.cpu())
+            self._add(on_host, [operand._replace(storage=target.storage)])
+
+    def _take_back_scalings(self, storage: PagedStorage) -> list[tuple[Call, list[Operand]]]:
+        """Clipping's. Run on the GPU, it would take each gradient there and back once more."""
+        taken, anchor = [], storage.anchor()
+        while anchor and (op := storage.last_deferred()) is not None and op.scales_alike_on_the_cpu():
+            taken.append((op.call, op.operands))
+            anchor.last, op.done = next(iter(op.earlier), None), True
+            del self._waiting[op.serial]
+        return taken[::-1]
+
+    def _add(self, call: Call, operands: list[Operand], result: Operand | None = None) -> DeferredOp:
         storages = [operand.storage for operand in operands]
         earlier = _last_ops(storages)
         if overdue := [op for op in earlier if op.round != self._round or op.depth >= _LONGEST_CHAIN]:
@@ -157,6 +215,7 @@ class Deferrals:
         for operand in operands:
             if operand.mode is not Mode.READ:
                 operand.storage.backing.norms = None
+        return op
 
     # --- Catching up ---
 

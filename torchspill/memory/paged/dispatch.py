@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
 from torchspill.errors import TorchspillError
-from torchspill.memory.paged import elementwise, hits, kernels
+from torchspill.memory.paged import crossing, elementwise, hits, kernels
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.lists import Lists, bump_versions
@@ -19,7 +19,7 @@ from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, temporary_of
 
-_COPIES = ("_to_copy", "copy_")
+_COPIES = ("_to_copy", "copy_", "_foreach_copy_")
 
 
 class Dispatcher:
@@ -42,6 +42,7 @@ class Dispatcher:
             Route.COLLECTIVE: self._collective,
             Route.CONCATENATE: self._concatenate,
             Route.COPY: self._copy,
+            Route.CONVERT: self._convert,
             Route.RECORD_STREAM: self._record_stream,
             Route.KERNEL: self._kernel,
         }
@@ -297,12 +298,17 @@ class Dispatcher:
             target.copy_(part)
         return result
 
+    def _convert(self, call: Call) -> Any:
+        moved = crossing.moved(call, self.wrap) if self._is_paged(call.args[0]) else None
+        return self._kernel(call) if moved is None else moved
+
     def _copy(self, call: Call) -> Any:
         """A copy to or from an ordinary tensor can be cut anywhere, so their layouts need not agree."""
         target, source, *options = call.args
         if self._is_paged(target) and self._is_paged(source):
             same = storage_of(target) is storage_of(source) and Layout.of(target) == Layout.of(source)
-            return target if same and storage_of(target).backing.alive else self._kernel(call)
+            is_done = (same and storage_of(target).backing.alive) or crossing.copy(target, source)
+            return target if is_done else self._kernel(call)
         wrapper, other = (target, source) if self._is_paged(target) else (source, target)
         if not (isinstance(other, Tensor) and private.is_ordinary(other) and other.shape == wrapper.shape):
             return self._kernel(call)
@@ -325,7 +331,7 @@ class Dispatcher:
         if not operands:
             return call.run()
         if call.facts.name in _COPIES:
-            call = _blocking(call)
+            call = crossing.blocking_where_needed(call, operands)
         source = operands[0].storage
         page_results = only_paged and not source.pager.closed and call.facts.built_in
         pagers = {operand.storage.pager for operand in operands}
@@ -418,11 +424,6 @@ def _is_worth_paging(result: Tensor, sources: list[PagedStorage]) -> bool:
 
 def _is_pinned(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_pinned()
-
-
-def _blocking(call: Call) -> Call:
-    """A copy between devices that went on after its op could find its host memory paged out."""
-    return call.with_arguments(lambda name, value: False if name == "non_blocking" else value)
 
 
 def _is_an_activation(result: Tensor, sources: list[PagedStorage]) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchspill import _torch as private
 from torchspill.memory.paged.lender import storage_of
-from torchspill.memory.paged.op_facts import OpFacts
+from torchspill.memory.paged.op_facts import OpFacts, Route, tensors_in
 from torchspill.memory.stateful.blocks import Kind
 from torchspill.memory.stateful.storage import PagedStorage
 
@@ -23,22 +23,37 @@ def run(facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any], cls: type
     if reals is MISS or not storages:
         return MISS
     source = storages[0]
+    if source.pager.gpu is not None and _crosses_devices(facts, args, kwargs):
+        return MISS
     pages_results = facts.makes_results and not any(map(Tensor.dim, others))
     # A result may be twice as wide as its operands.
     result_bytes = 2 * sum([storage.backing.nbytes for storage in storages]) if pages_results else 0
     if not source.pager.note_hit(source.backing.device, result_bytes):
         return MISS
-    result = facts.kernel(*reals, **kwargs)
+    try:
+        result = facts.kernel(*reals, **kwargs)
+    except torch.OutOfMemoryError:
+        if not facts.repeatable or type(args[0]) is list:
+            raise
+        return MISS
     if facts.written:
         _note_writes(args, cls)
         result = None if result is None else args[0]
     return result, storages if pages_results else None
 
 
+def _crosses_devices(facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Such a copy may have to block, and its result is for another device's count."""
+    if facts.route is Route.CONVERT:
+        return kwargs.get("device") not in (None, args[0].device)
+    return facts.overwrites_self and len({tensor.device for tensor in tensors_in(args)}) > 1
+
+
 def linear(args: tuple[Any, ...], cls: type[Tensor], saver: object) -> Any:
     """The commonest op, taken above autograd, so that its parts and their derivatives need no dispatch.
 
     What autograd saves of an alias can be paged later only by ``saver``, the pager whose hooks are in place.
+    Checkpointing saves it for no longer than its own part of the backward pass.
     """
     if isinstance(args[0], cls):
         return NotImplemented
@@ -46,14 +61,17 @@ def linear(args: tuple[Any, ...], cls: type[Tensor], saver: object) -> Any:
     for value in args[1:]:
         if isinstance(value, cls):
             storage = private.own_storage(value).paged  # type: ignore[attr-defined]
-            if has_graph and storage.pager is not saver:
+            if has_graph and storage.pager is not saver and not private.is_checkpointing():
                 return NotImplemented
             if (value := view_of(value, storage) if has_graph else storage.real_for(value)) is None:
                 return NotImplemented
         reals.append(value)
     if storage is None or not storage.pager.note_hit(storage.backing.device, 0):
         return NotImplemented
-    return _linear(*reals)
+    try:
+        return _linear(*reals)
+    except torch.OutOfMemoryError:
+        return NotImplemented
 
 
 def is_in_place(tensor: object, cls: type[Tensor]) -> bool:

@@ -87,6 +87,8 @@ class Lender(Pager):
         if storage.place is Place.IN_PLACE:
             if not on_disk:
                 self._leave_place(storage)  # It comes back by itself, once it has been looked at again.
+            elif storage.on_gpu:
+                return self._exposure.snapshot(storage)
             elif (window := self._window_in_place(storage)) is not None:
                 return window
         for real in (storage.resident, storage.outside(), self.leases.lent(storage)):
@@ -171,7 +173,7 @@ class Lender(Pager):
         """Every storage has been made ordinary, or discarded."""
         self.tidy()
         for in_place in self.in_place.values():
-            in_place.narrow(to_nothing=True)
+            in_place.narrow(at_most=0)
             for storage in in_place.live_storages():
                 in_place.remove(storage)
         self.closed = True

@@ -26,6 +26,7 @@ class Route(Enum):
     COLLECTIVE = auto()  # Goes on using its operands after it returns.
     CONCATENATE = auto()
     COPY = auto()
+    CONVERT = auto()
     RECORD_STREAM = auto()
     KERNEL = auto()
 
@@ -61,7 +62,12 @@ _UNDECLARED_WRITES = _names("running_mean running_var")
 # Kernels that call other ops, which autocast would see, though it has no rule for the kernel itself.
 _AUTOCAST_INSIDE = _names("_transformer_encoder_layer_fwd _native_multi_head_attention _trilinear")
 _POINT_TO_POINT = _names("send recv_ recv_any_source_")
-_OWN_ROUTES = {"cat": Route.CONCATENATE, "copy_": Route.COPY, "record_stream": Route.RECORD_STREAM}
+_OWN_ROUTES = {
+    "cat": Route.CONCATENATE,
+    "copy_": Route.COPY,
+    "_to_copy": Route.CONVERT,
+    "record_stream": Route.RECORD_STREAM,
+}
 _FSDP_ROUTES = {"fsdp::all_gather_copy_in": Route.GATHER_SHARDS, "fsdp::chunk_cat": Route.SCATTER_GRADIENTS}
 # Asking whether one of these is a tensor is slow, as Tensor has a metaclass.
 _SCALARS = frozenset({bool, int, float, type(None)})
@@ -139,7 +145,7 @@ def facts_of(op: private.Op) -> OpFacts:
         arguments,
         written,
         private.kernel_of(op),
-        can_hit=is_plain and not has_out and route in (Route.KERNEL, Route.LIST, Route.COPY),
+        can_hit=is_plain and not has_out and route in (Route.KERNEL, Route.LIST, Route.COPY, Route.CONVERT),
         makes_results=namespace == "aten" and not written,
         built_in=namespace == "aten",
         elementwise=elementwise,

@@ -94,6 +94,8 @@ class PagedTensor(Tensor):
         start = self.storage_offset() * self.element_size()
         return self.untyped_storage().data_ptr() + start if self.numel() else 0  # type: ignore[return-value]
 
+    const_data_ptr = data_ptr
+
     @private.never_compiled
     def untyped_storage(self) -> UntypedStorage:
         """A real storage, with an address that is unique and fixed, so ties can be found by it."""
@@ -101,7 +103,8 @@ class PagedTensor(Tensor):
         with storage.pager.exclusive():
             real = storage.pager.share(storage, on_disk=_wants_a_window(storage))
             # A window keeps its address by itself. Ordinary memory would go at the next op on any tensor.
-            if storage.ordinary is not None and not (storage.pager.closed or storage.lives_in_its_window()):
+            is_ordinary = storage.ordinary is not None and real.device == storage.device
+            if is_ordinary and not (storage.pager.closed or storage.lives_in_its_window()):
                 storage.note_addressed_by(self)
             return real
 

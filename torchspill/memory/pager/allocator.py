@@ -76,6 +76,7 @@ class Allocator:
 
     def __init__(self, tune: bool) -> None:
         self._libc = _libc.library()
+        self.may_tune = tune
         self._tune = tune and hasattr(self._libc, "malloc_trim")
         self._next_check = 0.0
         self._needed = self._untrimmed_bytes = 0

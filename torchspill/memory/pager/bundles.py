@@ -12,8 +12,8 @@ from torch import UntypedStorage
 
 from torchspill import _torch as private
 from torchspill._sizes import MIB, round_up
-from torchspill.memory.pager.copier import copy_bytes
 from torchspill.memory.stateful.storage import ALIGNMENT, PagedStorage
+from torchspill.memory.tiers.host import copy_bytes
 
 _LARGEST_BUNDLE = MIB
 _FEWEST_IN_A_BUNDLE = 4

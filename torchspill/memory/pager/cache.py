@@ -7,6 +7,7 @@ from torchspill.errors import TorchspillError
 from torchspill.memory.pager.residents import Residents, Unit
 from torchspill.memory.schedule.forecast import Forecast
 from torchspill.memory.schedule.planner import slack_bytes
+from torchspill.memory.stateful.blocks import Frame
 
 Need = TypeVar("Need")
 
@@ -24,8 +25,8 @@ class Cache(ABC, Generic[Unit, Need]):
 
     def __init__(self, tier: str, forecast: Forecast, eviction: str) -> None:
         self.tier = tier
-        self.residents: Residents[Unit] = Residents(tier, forecast, eviction)
-        self.outlook = forecast.new_outlook()
+        self.outlook = forecast.new_outlook(on_gpu=tier == Frame.TIER)
+        self.residents: Residents[Unit] = Residents(tier, forecast, self.outlook, eviction)
         # Managed bytes in ordinary memory, which cannot be evicted. Units give way to them.
         self.held_elsewhere = 0
         # For what is in place. It counts as used.

@@ -1,17 +1,14 @@
 """Copies between a storage's blocks and ordinary memory."""
 
-import torch
 from torch import UntypedStorage
 
 from torchspill import _libc
-from torchspill import _torch as private
 from torchspill._gpu import Copy
-from torchspill._sizes import MIB
 from torchspill.memory.pager.leases import Leases
 from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.stateful.blocks import Block, Mode
-from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage, empty_storage
+from torchspill.memory.tiers.host import copy_bytes
 
 
 class _Holding:
@@ -50,7 +47,7 @@ class Copier:
         """Like ``copy_out``, but block by block through memory, so that the schedule can prefetch it."""
         if storage.outside() is not None or not self._leases.has_room_for(storage.blocks[0]):
             return self.copy_out(storage, start, stop)
-        copy = empty_storage(stop - start, storage.backing.lead + start, storage.device)
+        copy = empty_storage(stop - start, storage.backing.alignment + start, storage.device)
         for block, first, last in storage.parts(start, stop):
             with _Holding(self._leases, "read", storage.blocks, block, Mode.READ):
                 if self._leases.gpu is not None and storage.on_gpu:
@@ -61,7 +58,7 @@ class Copier:
 
     def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
         outside, gpu = storage.outside(), self._leases.gpu if storage.on_gpu else None
-        like = (storage.backing.lead if outside is None else outside.data_ptr()) + start
+        like = (storage.backing.alignment if outside is None else outside.data_ptr()) + start
         copy = empty_storage(stop - start, like, storage.device)
         if outside is None:
             for block, first, last in storage.parts(start, stop):
@@ -71,13 +68,3 @@ class Copier:
         else:
             copy_bytes(copy.data_ptr(), outside.data_ptr() + start, stop - start)
         return copy
-
-
-def copy_bytes(target: int, source: int, nbytes: int) -> None:
-    """Large copies go through torch, which uses all of its threads."""
-    if nbytes < MIB:
-        _libc.quick_library().memmove(target, source, nbytes)
-        return
-    layout = Layout(torch.uint8, (nbytes,), (1,), 0)
-    with private.without_dispatch():
-        layout.over(private.storage_at(target, nbytes)).copy_(layout.over(private.storage_at(source, nbytes)))

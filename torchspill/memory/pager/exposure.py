@@ -6,12 +6,16 @@ import weakref
 from torch import UntypedStorage
 
 from torchspill import _torch as private
-from torchspill.memory.pager.copier import Copier, copy_bytes
+from torchspill._libc import PAGE
+from torchspill._sizes import round_up
+from torchspill.errors import TorchspillError
+from torchspill.memory.pager.copier import Copier
 from torchspill.memory.pager.gpu import frames_of
 from torchspill.memory.pager.leases import Leases
 from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.stateful.blocks import Backing, Place
 from torchspill.memory.stateful.storage import PagedStorage, lead_of
+from torchspill.memory.tiers.host import copy_bytes
 from torchspill.memory.tiers.window import Window
 
 
@@ -78,6 +82,37 @@ class Exposure:
         storage.map()
         self._host_copies[storage.backing] = copy
         return copy
+
+    def snapshot(self, storage: PagedStorage) -> UntypedStorage:
+        """Of a storage that stays in place on a GPU: a copy on disk or, if that is full, in RAM."""
+        assert storage.ordinary is not None and storage.reals is not None
+        backing, nbytes = storage.backing, storage.nbytes
+        if backing in self._host_copies and storage.is_as_shown and not storage.is_aliased():
+            return self._host_copies[backing]
+        try:
+            copy = self._written_to_disk(storage.ordinary, backing)
+        except TorchspillError:
+            copy = self._host_copies.get(backing) or UntypedStorage(nbytes, device=private.CPU)
+            copy.copy_(storage.ordinary)
+        storage.reals.clear()  # So that the next op is noticed.
+        storage.is_as_shown, self._host_copies[backing] = True, copy
+        return copy
+
+    def _written_to_disk(self, values: UntypedStorage, backing: Backing) -> UntypedStorage:
+        """Over the last such copy, so that it keeps its address and its identity."""
+        copy, nbytes, step = self._host_copies.get(backing), values.nbytes(), self._ram.block_bytes
+        if copy is not None and not hasattr(copy, "owner"):
+            return copy.copy_(values)
+        window = Window(round_up(nbytes, PAGE)) if copy is None else copy.owner
+        region = window.region or self._ram.disk.reserve(window.nbytes)
+        staging = self._ram.host.reserve(min(step, window.nbytes))
+        for start in range(0, nbytes, step):
+            part = values[start : min(start + step, nbytes)]
+            private.storage_at(staging.address, part.nbytes()).copy_(part)
+            region.write(start, staging.buffer(0, round_up(part.nbytes(), PAGE)))
+        self._ram.transfers.bytes_written += window.nbytes
+        window.show(region)
+        return private.storage_at(window.address, nbytes, window) if copy is None else copy
 
     def forget(self, backing: Backing) -> None:
         """Its blocks are about to be freed."""

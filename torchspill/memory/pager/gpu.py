@@ -10,31 +10,35 @@ The host only queues work, so each hazard has a wait, and nearly all of those ar
 - A download waits for the kernels that wrote its blocks.
 - Before a frame's memory goes back to torch, the stream that it was allocated on waits for all of the above.
   So torch may reuse it at once, with no ``record_stream``, whose delays would make the peak vary.
-- On the host, the disk and ``copy_out`` wait for a block's download, and the pool for a piece's last copy.
+- Whatever writes pinned memory waits for the copies that last used it, perhaps for another block.
+- On the host, the disk and ``copy_out`` wait for a block's download.
 """
 
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import UntypedStorage
 
+from torchspill import _gpu
 from torchspill import _torch as private
-from torchspill._gpu import Copy, Gpu, Stream, retry_out_of_memory
+from torchspill._gpu import Copy, Fence, Gpu, Stream, retry_out_of_memory
 from torchspill.errors import TorchspillError
+from torchspill.memory.pager import shortage
 from torchspill.memory.pager.cache import Cache
 from torchspill.memory.pager.gpu_room import GpuRoom
 from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.schedule.forecast import Forecast
 from torchspill.memory.stateful import Ledger, TensorState
-from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode, Place
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode, Place, bytes_of
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.history import in_the_profiler
 from torchspill.memory.tiers.pinned import PinnedPool
 
 _WHOLE_STORAGES_IN_A_BUDGET = 8
+_TRIES_FOR_A_WHOLE_PIECE = 8
 
 
 class GpuCache(Cache[Frame, int]):
@@ -78,60 +82,74 @@ class GpuCache(Cache[Frame, int]):
             return whole
         return run_of(whole, wanted)
 
-    def pin(self, run: list[Block], wanted: dict[Block, Mode], *, tightly: bool = False) -> Frame:
-        """A frame with the values of ``wanted``, for the current stream. It is ``run`` if ``tightly``."""
-        frame, stream = frame_around(wanted), self.gpu.current_stream()
+    def frame_for(self, run: list[Block], wanted: Iterable[Block], stream: Stream, *, tightly: bool) -> Frame:
+        """One with room for ``wanted``. It is ``run`` if it is new, or if ``tightly``."""
+        frame = frame_around(wanted)
         if frame is not None and tightly and not frame.pins and len(frame.blocks) > len(run):
             self.evict(frame)
             frame = None
         if frame is None:
-            nbytes = sum(block.size for block in run)
-            self._make_room(nbytes, self.target, wait=True)
-            memory = retry_out_of_memory(lambda: self.gpu.allocate(nbytes), self.relieve)
+            self._make_room(bytes_of(run), self.target, wait=True)
+            memory = retry_out_of_memory(lambda: self._allocate(run), self.relieve)
             frame = self._new_frame(run, memory, stream)
+        return frame
+
+    def pin(self, frame: Frame, wanted: dict[Block, Mode], stream: Stream) -> None:
+        """Gives it the values of ``wanted``, for this stream."""
         self.hold(frame)
         try:
-            take_over(frame, stream)
+            if frame.stream is not stream:
+                self.take_over(frame, stream)
             for block, mode in wanted.items():
                 if block not in frame.filled and mode is not Mode.OVERWRITE:
                     self._fill(frame, block)
-                self._await_upload(frame, block)
-                if mode is not Mode.READ and block in frame.downloads:
-                    stream.wait_event(frame.downloads.pop(block))
+                if frame.uploads:
+                    self._await_upload(frame, block)
+                if frame.downloads and mode is not Mode.READ and block in frame.downloads:
+                    frame.downloads.pop(block).hold_up(stream)
         except BaseException:
-            self.unpin(frame, {}, succeeded=False)
+            self.unpin(frame, {}, stream, succeeded=False)
             raise
-        return frame
 
     def hold(self, frame: Frame) -> None:
-        self.pinned_bytes += 0 if frame.pins else frame.size
         frame.pins += 1
-        frame.trans_state(TensorState.COMPUTE)
-        self.residents.keep(frame)
+        if frame.pins == 1:
+            self.pinned_bytes += frame.size
+            frame.enter(TensorState.COMPUTE)
+            self.residents.keep(frame)
 
-    def unpin(self, frame: Frame, used: dict[Block, Mode], succeeded: bool) -> None:
+    def unpin(self, frame: Frame, used: dict[Block, Mode], stream: Stream, *, succeeded: bool) -> None:
         """It cannot fail."""
-        take_over(frame, self.gpu.current_stream())
+        if frame.stream is not stream:
+            self.take_over(frame, stream)
         for block, mode in used.items():
             if mode is not Mode.READ and (succeeded or block in frame.filled):
                 block.backing.norms = None
-                frame.filled.add(block)
-                frame.dirty.add(block)
-                self._ram.drop(block)
+                if block not in frame.dirty:
+                    frame.filled.add(block)
+                    frame.dirty.add(block)
+                    self._ram.drop(block)
             elif block.is_in_ram:
                 self._ram.residents.mark_used(block)
         frame.pins -= 1
         if frame.pins:
             return
         self.pinned_bytes -= frame.size
-        frame.trans_state(TensorState.HOLD)
+        frame.enter(TensorState.HOLD)
         self.residents.mark_used(frame)
-        with contextlib.suppress(TorchspillError):  # Nothing depends on these yet.
-            for block in used:
+        try:
+            for block in used if frame.dirty else ():
                 if block in frame.dirty and self.outlook.should_write_back(block):
                     self._download(frame, block)
             if not self.room.kept:
                 self.evict(frame)
+        except TorchspillError:  # Nothing depends on these yet.
+            return
+
+    def take_over(self, memory: Frame | Backing, stream: Stream) -> None:
+        if memory.stream is not stream:
+            self.gpu.wait_stream(stream, memory.stream)
+            memory.stream = stream
 
     # --- In ---
 
@@ -143,6 +161,8 @@ class GpuCache(Cache[Frame, int]):
     def _prefetch(self, storage: PagedStorage, blocks: list[Block]) -> bool:
         if not storage.backing.on_gpu or storage.backing.place is not Place.BLOCKS:
             return True
+        if (op := storage.last_deferred()) is not None and op.awaits_the_host:
+            return True
         for block in blocks:
             if block.frame is not None and block.frame in self.residents.leaving:
                 self.residents.keep(block.frame)
@@ -152,15 +172,16 @@ class GpuCache(Cache[Frame, int]):
             if block.frame is None:
                 run = self.run_for(storage.blocks, blocks)
                 # Frames are joined only when they are wanted, as that holds up the kernels.
-                run = [block] if any(other.frame is not None for other in run) else run
-                if not self._make_room(sum(other.size for other in run), self.target, wait=False):
+                run = [block] if len(run) > 1 and any(other.frame for other in run) else run
+                if not self._make_room(bytes_of(run), self.target, wait=False):
                     return False
                 try:
-                    memory = self.gpu.allocate(sum(other.size for other in run))
+                    with shortage.excused():
+                        memory = self._allocate(run)
                 except torch.OutOfMemoryError:
-                    self.room.measure_capacity()
+                    self.room.back_off(bytes_of(run))
                     return False
-                self.residents.offer(self._new_frame(run, memory, self.gpu.current_stream()))
+                self.residents.offer(self._new_frame(run, memory, _gpu.current_stream(self.gpu.device)))
             if not self._ram.stage_if_ready(block):
                 return False
             assert block.frame is not None
@@ -169,11 +190,11 @@ class GpuCache(Cache[Frame, int]):
 
     def adopt(self, blocks: list[Block], ordinary: UntypedStorage) -> None:
         """Makes the memory of an ordinary storage a frame, with no copy."""
-        backing, nbytes = blocks[0].backing, sum(block.size for block in blocks)
+        backing, nbytes = blocks[0].backing, bytes_of(blocks)
         fits = nbytes <= self.target - self.pinned_bytes and self._make_room(nbytes, self.target, wait=True)
         frame = Frame(blocks, ordinary, ordinary.data_ptr(), backing.home, self._ledger)
         frame.stream = backing.stream
-        take_over(frame, self.gpu.current_stream())  # An alias may have written to it there.
+        self.take_over(frame, self.gpu.current_stream())  # An alias may have written to it there.
         frame.filled.update(blocks)
         frame.dirty.update(blocks)
         if fits:
@@ -187,11 +208,15 @@ class GpuCache(Cache[Frame, int]):
         finally:
             self._retire(frame)
 
+    def _allocate(self, run: list[Block]) -> UntypedStorage:
+        return self.gpu.allocate(bytes_of(run) + run[0].backing.shift)
+
     def _new_frame(self, run: list[Block], memory: UntypedStorage, stream: Stream) -> Frame:
         """Takes over the blocks that other frames have, and evicts the rest of those."""
         backing = run[0].backing
-        frame = Frame(run, memory, memory.data_ptr() + backing.lead - run[0].start, stream, self._ledger)
-        for old in dict.fromkeys(block.frame for block in run if block.frame is not None):
+        address = memory.data_ptr() + backing.shift + backing.lead - run[0].start
+        frame, others = Frame(run, memory, address, stream, self._ledger), frames_of(run)
+        for old in others:
             if old.pins:
                 raise TorchspillError(
                     f"Part of the {backing.label} is held on the GPU by an alias, so the whole of it cannot "
@@ -200,8 +225,8 @@ class GpuCache(Cache[Frame, int]):
             for block in old.blocks:
                 if block in old.dirty and block not in run:
                     self._download(old, block)
-        for old in dict.fromkeys(block.frame for block in run if block.frame is not None):
-            take_over(old, stream)
+        for old in others:
+            self.take_over(old, stream)
             for block in old.filled.intersection(run):
                 self._await_upload(old, block)
                 first, last = block.byte_range
@@ -229,19 +254,21 @@ class GpuCache(Cache[Frame, int]):
             self._upload(frame, block)
 
     def _upload(self, frame: Frame, block: Block) -> None:
-        self.gpu.uploads.wait_stream(frame.stream)
-        if block.last_copy is not None:
-            self.gpu.uploads.wait_event(block.last_copy)
+        link, (_, download) = self.gpu.uploads, block.copies
+        self.gpu.wait_stream(link.stream, frame.stream)
+        if download is not None:
+            download.hold_up(link.stream)
         copies = [Copy(frame.address + at, host, nbytes) for at, host, nbytes in block.host_ranges()]
         with in_the_profiler("start upload", block.backing.label.kind.value, block.backing.label.name):
-            frame.uploads[block] = block.last_copy = self.gpu.upload(copies)
+            frame.uploads[block] = link.start(copies)
+        block.copies = Fence(frame.uploads[block], download)
         frame.filled.add(block)
         self.bytes_uploaded += block.size
         self._ram.residents.mark_used(block)
 
     def _await_upload(self, frame: Frame, block: Block) -> None:
         if (upload := frame.uploads.pop(block, None)) is not None:
-            frame.stream.wait_event(upload)
+            upload.hold_up(frame.stream)
 
     # --- Out ---
 
@@ -251,11 +278,17 @@ class GpuCache(Cache[Frame, int]):
             with contextlib.suppress(TorchspillError):
                 self._make_room(0, self.target, wait=True)
 
-    def relieve(self) -> bool:
-        """After an out-of-memory error, evicts half of what can go. False if nothing could."""
-        self.room.measure_capacity()
+    def relieve(self, nbytes: int | None = None, is_retried: bool = True) -> bool:
+        """Evicts for a request that has failed, whose size may not be known. False if nothing could go."""
         before = self.room.used_bytes
-        self._make_room(0, (before + self.pinned_bytes) // 2, wait=True)
+        evictable = before - self.pinned_bytes
+        if nbytes is None:
+            self.room.back_off(evictable // 2)
+        else:
+            # Memory may be free, but in pieces. How much more must go is found by trying, if that can be.
+            least = min(nbytes, evictable // _TRIES_FOR_A_WHOLE_PIECE) if is_retried else nbytes
+            self.room.back_off(max(self.room.lacking_for(nbytes), least))
+        self._make_room(0, min(self.target, before - 1), wait=True)
         return self.room.used_bytes < before
 
     def make_room(self, nbytes: int) -> bool:
@@ -275,17 +308,17 @@ class GpuCache(Cache[Frame, int]):
 
     def _start_leaving(self, unit: Frame) -> None:
         """Kernels wait for a frame that is freed, so its download should have started well before."""
-        self._write_back(unit)
+        self.write_back(unit)
         self.residents.mark_leaving(unit)
 
     def _finish_leaving(self, unit: Frame) -> None:
         self._free(unit)
 
     def evict(self, frame: Frame) -> None:
-        self._write_back(frame)
+        self.write_back(frame)
         self._free(frame)
 
-    def _write_back(self, frame: Frame) -> None:
+    def write_back(self, frame: Frame) -> None:
         self._last_evicting_pass = self._forecast.passes
         for block in frame.blocks:
             if block in frame.dirty:
@@ -293,10 +326,14 @@ class GpuCache(Cache[Frame, int]):
 
     def _download(self, frame: Frame, block: Block) -> None:
         self._ram.fetch(block, read=False)
-        self.gpu.downloads.wait_stream(frame.stream)
+        link, (upload, _) = self.gpu.downloads, block.copies
+        self.gpu.wait_stream(link.stream, frame.stream)
+        if upload is not None:
+            upload.hold_up(link.stream)
         copies = [Copy(host, frame.address + at, nbytes) for at, host, nbytes in block.host_ranges()]
         with in_the_profiler("start download", block.backing.label.kind.value, block.backing.label.name):
-            frame.downloads[block] = block.last_copy = self.gpu.download(copies)
+            frame.downloads[block] = link.start(copies)
+        block.copies = Fence(None, frame.downloads[block])
         block.dirty, self._writes_failing = True, False
         frame.dirty.remove(block)
         self.bytes_downloaded += block.size
@@ -316,16 +353,16 @@ class GpuCache(Cache[Frame, int]):
         self.room.charge(-frame.size)
 
     def _retire(self, frame: Frame) -> None:
-        take_over(frame, frame.home)
-        for event in (*frame.uploads.values(), *frame.downloads.values()):
-            frame.home.wait_event(event)
+        self.take_over(frame, frame.home)
+        for ticket in (*frame.uploads.values(), *frame.downloads.values()):
+            ticket.hold_up(frame.home)
         frame.vacate()
 
     def copy_out(self, block: Block, start: int, stop: int, address: int) -> None:
         """Copies bytes ``start`` to ``stop`` of the storage to the GPU, without moving the block."""
         frame = block.frame
         if frame is not None and block in frame.filled:
-            take_over(frame, self.gpu.current_stream())
+            self.take_over(frame, self.gpu.current_stream())
             self._await_upload(frame, block)
             self.gpu.copy(Copy(address, frame.address + start, stop - start), self.gpu.device)
         else:
@@ -337,14 +374,8 @@ class GpuCache(Cache[Frame, int]):
         self._finish()
 
 
-def take_over(memory: Frame | Backing, stream: Stream) -> None:
-    if memory.stream != stream:
-        stream.wait_stream(memory.stream)
-        memory.stream = stream
-
-
-def frames_of(blocks: Iterable[Block]) -> Iterator[Frame]:
-    return iter(dict.fromkeys(block.frame for block in blocks if block.frame is not None))
+def frames_of(blocks: Iterable[Block]) -> list[Frame]:
+    return list({block.frame: None for block in blocks if block.frame is not None})
 
 
 def run_of(whole: list[Block], wanted: Iterable[Block]) -> list[Block]:

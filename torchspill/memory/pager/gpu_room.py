@@ -1,50 +1,115 @@
 """How much of a GPU a manager has taken, and how much it may keep."""
 
+import time
+
 from torchspill._gpu import Gpu
 from torchspill.memory.policies import PlacementPolicy, Room
 from torchspill.memory.stateful.blocks import Frame
 
+_SECONDS_BETWEEN_MEASUREMENTS = 0.005
+_FIRST_PATIENCE = 2
+
 
 class GpuRoom:
-    """``limit`` is the hard cap on frames. ``kept`` is what may stay beyond the running op's."""
+    """``limit`` is the hard cap on frames. ``kept`` is what may stay beyond the running op's.
+
+    ``peak_unmanaged`` takes in the gaps in torch's segments, since it can use them only for what fits there.
+    """
 
     def __init__(self, gpu: Gpu, policy: PlacementPolicy, budget: int | None) -> None:
         self.budget = budget
         self.used_bytes = self.peak_bytes = self.peak_unmanaged = 0
+        self._has_seen_a_step = False
         self._gpu = gpu
         self._policy = policy
-        self._has_seen_a_step = False
-        self._last_unmanaged, _, self._last_turnover, _ = gpu.usage()
+        self._last = gpu.usage()
+        self._last_unmanaged = self._last.now
         self._least_since_measured = 0
+        self._next_measurement = 0.0
+        self._peak_before_this_pass = 0
+        self._is_short = False
+        # After a shortage: the most that may stay, and for how many more passes. The next lasts longer.
+        self._ceiling: int | None = None
+        self._passes_left = 0
+        self._patience = _FIRST_PATIENCE
         self.measure_capacity()
 
     def charge(self, nbytes: int) -> None:
-        self.used_bytes += nbytes
-        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
-        self._least_since_measured = min(self._least_since_measured, self.used_bytes)
+        used = self.used_bytes = self.used_bytes + nbytes
+        if used > self.peak_bytes:
+            self.peak_bytes = used
+        elif used < self._least_since_measured:
+            self._least_since_measured = used
 
     def measure_capacity(self) -> None:
-        """Other processes take and give back memory too. Failures so far count as dealt with."""
-        self._failures = self._gpu.usage().failures
+        """Other processes take and give back memory too."""
         self.capacity = self._gpu.capacity()
         self._decide()
 
-    def measure_unmanaged(self) -> None:
-        """torch's peak is the user's to reset, so a spike since the last call is known only by two bounds."""
-        now, peak, turnover, failures = self._gpu.usage()
-        spike = min(peak - self._least_since_measured, self._last_unmanaged + turnover - self._last_turnover)
-        if failures > self._failures:  # In an op that had no paged operand. It leaves no peak to go by.
-            self._failures, spike = failures, max(spike, self.capacity - self.used_bytes // 2)
-        self._last_unmanaged, self._last_turnover = now - self.used_bytes, turnover
-        self._least_since_measured = self.used_bytes
-        if (unmanaged := max(self._last_unmanaged, spike)) > self.peak_unmanaged:
+    @property
+    def measures_each_op(self) -> bool:
+        """Otherwise it goes by the clock."""
+        return not self._has_seen_a_step or self._ceiling is not None
+
+    def measure_unmanaged(self, arriving_bytes: int) -> None:
+        """``arriving_bytes`` are managed, and not yet charged.
+
+        torch's peak is the user's to reset, so a spike since the last call is known only by two bounds. They
+        are loose unless that peak has just risen, or the last call was only an op ago.
+        """
+        if not self.measures_each_op and time.monotonic() < self._next_measurement:
+            return
+        self._next_measurement = time.monotonic() + _SECONDS_BETWEEN_MEASUREMENTS
+        last, usage, spike = self._last, self._gpu.usage(), 0
+        if usage.peak > last.peak:
+            spike = usage.peak - self._least_since_measured
+        if usage.turnover is not None and last.turnover is not None and (spike or self.measures_each_op):
+            by_turnover = self._last_unmanaged + usage.turnover - last.turnover
+            spike = min(usage.peak - self._least_since_measured, by_turnover)
+        self._last, self._least_since_measured = usage, self.used_bytes + arriving_bytes
+        self._last_unmanaged = usage.now - self._least_since_measured
+        if (unmanaged := max(self._last_unmanaged + usage.gaps, spike)) > self.peak_unmanaged:
             self.peak_unmanaged = unmanaged
             self._decide()
 
-    def note_whole_step(self) -> None:
-        if not self._has_seen_a_step:
-            self._has_seen_a_step = True
-            self._decide()
+    def forget_unmanaged(self) -> None:
+        """After much has been adopted, earlier readings say nothing about what is still unmanaged."""
+        self.peak_unmanaged = self._peak_before_this_pass = 0
+        self._last, self._least_since_measured, self._next_measurement = self._gpu.usage(), self.used_bytes, 0
+        self._decide()
+
+    # --- Shortages ---
+
+    def lacking_for(self, nbytes: int) -> int:
+        """The least that would have to be freed."""
+        self.measure_capacity()
+        return nbytes - (self.capacity - self._gpu.usage().now)
+
+    def back_off(self, nbytes: int) -> None:
+        if self._ceiling is None:
+            self._passes_left, self._patience = self._patience, 2 * self._patience
+        self._ceiling = max(min(self.used_bytes, self.kept) - nbytes, 0)
+        self._decide()
+
+    def note_shortage(self) -> None:
+        """What this pass takes is not held against later ones: it may be cuDNN's probe, or a batch finder's.
+
+        If it is no probe, the next passes will measure it, while the ceiling leaves room for it.
+        """
+        self._is_short = True
+
+    def begin_pass(self, *, after_another: bool) -> None:
+        if self._is_short:
+            self.peak_unmanaged = self._peak_before_this_pass
+            self._last, self._least_since_measured = self._gpu.usage(), self.used_bytes
+        else:
+            self._has_seen_a_step |= after_another
+        self._peak_before_this_pass, self._is_short = self.peak_unmanaged, False
+        self._passes_left -= 1
+        if self._ceiling is not None and self._passes_left < 0:
+            self._ceiling = None
+            self.capacity = self._gpu.capacity()
+        self._decide()
 
     def _decide(self) -> None:
         # Until a step has been measured, half of the GPU is left to it.
@@ -52,3 +117,5 @@ class GpuRoom:
         room = Room(Frame.TIER, self.capacity, self.budget, max(self.peak_unmanaged, guess))
         self.limit = self.capacity if self.budget is None else self.budget
         self.kept = self._policy.kept_bytes(room)
+        if self._ceiling is not None:
+            self.kept = min(self.kept, self._ceiling)

@@ -12,6 +12,7 @@ state stay or move with it.
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -79,12 +80,12 @@ class InPlace:
             return self.nbytes > self.limit
         return self.limit > self.cache.capacity // _SHARES_IN_A_BUDGET
 
-    def narrow(self, *, to_nothing: bool) -> list[weakref.ref[PagedStorage]]:
+    def narrow(self, at_most: int = sys.maxsize) -> list[weakref.ref[PagedStorage]]:
         """Lowers ``largest``. Returns the storages that have to leave."""
         self.book()
         capacity, sizes = self.cache.capacity, [storage.nbytes for storage in self.live_storages()]
         largest = capacity // _LARGEST_IN_A_BUDGET if self.has_everything else self.largest // 2
-        largest = 0 if to_nothing else largest
+        largest = min(largest, at_most)
         while (staying := sum(size for size in sizes if size <= largest)) > capacity // _SHARES_IN_A_BUDGET:
             largest //= 2
         self.has_everything, self.largest = False, largest

@@ -14,10 +14,10 @@ from torch import UntypedStorage
 from torchspill import _gpu
 from torchspill._sizes import format_size
 from torchspill.errors import BudgetError
-from torchspill.memory.pager.gpu import GpuCache, frame_around, run_of, take_over
+from torchspill.memory.pager.gpu import GpuCache, frame_around, run_of
 from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.schedule.forecast import Forecast
-from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode, Place
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Mode, Place, bytes_of
 from torchspill.memory.stateful.storage import PagedStorage
 
 # A storage, the first of its bytes that is wanted, the one after the last, and what is done with them.
@@ -88,7 +88,7 @@ class Leases:
 
     def has_room_for(self, block: Block) -> bool:
         if self.gpu is not None and block.backing.on_gpu:
-            return block.size <= self.gpu.room.limit - self.gpu.pinned_bytes
+            return block.size <= self.gpu.room.limit - self.gpu.bytes_set_aside - self.gpu.pinned_bytes
         return block.size <= self._ram.limit - self._ram.bytes_set_aside - self._ram.pinned_bytes
 
     # --- Taking ---
@@ -99,7 +99,7 @@ class Leases:
         reach: dict[PagedStorage, int] = {}
         lease = Lease(blocks)
         for storage, start, stop, mode in spans:
-            backing, storage.addressed_by = storage.backing, None
+            backing, storage.addressed_by, storage.is_as_shown = storage.backing, None, False
             if backing.place is not Place.BLOCKS and self._is_outside(storage, lease):
                 continue
             if stop >= reach.get(storage, 0):
@@ -125,7 +125,7 @@ class Leases:
             return False
         lease.storages[storage] = outside
         if storage.on_gpu and self.gpu is not None and not self.gpu.is_closed:
-            take_over(storage.backing, _gpu.current_stream(storage.device))
+            self.gpu.take_over(storage.backing, _gpu.current_stream(storage.device))
         return True
 
     def take_block(self, op: str, whole: list[Block], block: Block, mode: Mode) -> Lease:
@@ -142,7 +142,8 @@ class Leases:
         self._acquire_on_host(op, lease)
         if self.gpu is not None:
             try:
-                self._acquire_on_gpu(op, lease, self.gpu)
+                if lease.wholes:
+                    self._acquire_on_gpu(op, lease, self.gpu)
                 self._ram.prefetch()
                 self.gpu.prefetch()
             except BaseException:
@@ -155,6 +156,9 @@ class Leases:
         def needed() -> int:
             return ram.pinned_bytes + sum([block.size for block in blocks if not block.pins])
 
+        if not blocks:
+            self.observe(op, lease.blocks)
+            return
         if ram.pinned_bytes + len(blocks) * ram.block_bytes > (limit := ram.limit - ram.bytes_set_aside):
             self._check_fits(op, blocks, needed, limit, "budget")
         absent = [block for block in blocks if not ram.pin(block)]
@@ -179,34 +183,27 @@ class Leases:
             raise
 
     def _acquire_on_gpu(self, op: str, lease: Lease, gpu: GpuCache) -> None:
-        wanted = lease.on_gpu()
-        # Those that are there are held first, or making room for the others could evict them.
-        present = [frame for blocks in wanted.values() if (frame := frame_around(blocks)) is not None]
-        runs = {backing: gpu.run_for(lease.wholes[backing], blocks) for backing, blocks in wanted.items()}
-        missing = sum(
-            b.size for backing, run in runs.items() for b in run if not frame_around(wanted[backing])
-        )
-        tightly = gpu.pinned_bytes + missing + sum(f.size for f in present if not f.pins) > gpu.room.limit
-        if tightly:
-            present, runs = (
-                [],
-                {backing: run_of(lease.wholes[backing], wanted[backing]) for backing in wanted},
-            )
+        wanted, stream = lease.on_gpu(), gpu.gpu.current_stream()
+        frames = {backing: frame_around(blocks) for backing, blocks in wanted.items()}
+        present = [frame for frame in frames.values() if frame is not None]
+        runs = {b: gpu.run_for(lease.wholes[b], wanted[b]) for b, frame in frames.items() if frame is None}
+        nbytes = sum([frame.size for frame in present if not frame.pins]) + sum(map(bytes_of, runs.values()))
+        if tightly := gpu.pinned_bytes + nbytes > (limit := gpu.room.limit - gpu.bytes_set_aside):
+            runs = {backing: run_of(lease.wholes[backing], wanted[backing]) for backing in wanted}
             blocks = [block for run in runs.values() for block in run]
 
             def needed() -> int:
                 return gpu.pinned_bytes + sum(b.size for b in blocks if not (b.frame and b.frame.pins))
 
-            self._check_fits(op, blocks, needed, gpu.room.limit, "GPU budget")
-        for frame in present:
-            gpu.hold(frame)
-        try:
-            for backing, run in runs.items():
-                backing.unmap()
-                lease.frames[backing] = gpu.pin(run, wanted[backing], tightly=tightly)
-        finally:
-            for frame in present:
-                gpu.unpin(frame, {}, succeeded=True)
+            self._check_fits(op, blocks, needed, limit, "GPU budget")
+        # Those that are there come first, or making room for the others could evict them.
+        for backing in sorted(frames, key=runs.__contains__) if runs else frames:
+            backing.unmap()
+            frame = frames[backing]
+            if frame is None or tightly:
+                frame = gpu.frame_for(runs[backing], wanted[backing], stream, tightly=tightly)
+            gpu.pin(frame, wanted[backing], stream)
+            lease.frames[backing] = frame
 
     def _check_fits(
         self, op: str, blocks: Iterable[Block], needed: Callable[[], int], limit: int, budget: str
@@ -260,9 +257,9 @@ class Leases:
 
     def release(self, lease: Lease, succeeded: bool) -> None:
         if self.gpu is not None and lease.frames:
-            used = lease.on_gpu()
+            used, stream = lease.on_gpu(), _gpu.current_stream(self.gpu.gpu.device)
             for backing, frame in lease.frames.items():
-                self.gpu.unpin(frame, used[backing], succeeded)
+                self.gpu.unpin(frame, used[backing], stream, succeeded=succeeded)
         for block, mode in lease.on_host().items():
             self._ram.unpin(block, mode, is_garbage=not succeeded and block in lease.unread)
 

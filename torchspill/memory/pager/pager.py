@@ -1,6 +1,7 @@
 """Takes storages in, keeps them within the limits, and lends their bytes to ops."""
 
 import os
+import sys
 import time
 import warnings
 import weakref
@@ -15,9 +16,10 @@ from torch import Tensor, UntypedStorage
 from torchspill import _gpu, _libc
 from torchspill import _torch as private
 from torchspill._libc import PAGE
-from torchspill._sizes import MIB
+from torchspill._sizes import KIB, MIB
 from torchspill.errors import BudgetError, TorchspillError
 from torchspill.memory.options import Options
+from torchspill.memory.pager import shortage
 from torchspill.memory.pager.allocator import Allocator
 from torchspill.memory.pager.bundles import Bundles
 from torchspill.memory.pager.copier import Copier
@@ -25,6 +27,7 @@ from torchspill.memory.pager.exclusion import Exclusion
 from torchspill.memory.pager.exposure import Exposure
 from torchspill.memory.pager.gpu import GpuCache
 from torchspill.memory.pager.gpu_room import GpuRoom
+from torchspill.memory.pager.handover import Handover
 from torchspill.memory.pager.host_room import HostRoom
 from torchspill.memory.pager.in_place import Activation, InPlace
 from torchspill.memory.pager.leases import Lease, Leases, Span
@@ -42,6 +45,8 @@ _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
 _BLOCKS_IN_A_BUDGET = 16
 _SECONDS_BETWEEN_CHECKS_IN_PLACE = 0.01
+# Only what is in blocks can be updated on the CPU late, while the GPU is busy.
+_LARGEST_UPDATED_AT_ONCE = 256 * KIB
 ACTIVATION = Label(Kind.ACTIVATION, "the forward pass")
 _BORROWED = (
     "A tensor that borrows its memory, as torch.from_numpy's do, is being paged. It and the array will no "
@@ -59,7 +64,7 @@ class Pager:
     """Storages keep their pager alive, and it refers to them only weakly. Callers hold ``exclusive()``."""
 
     def __init__(self, options: Options, disk: DiskTier, allocator: Allocator) -> None:
-        self._options = options
+        self.options = options
         self._room = HostRoom(options, allocator)
         limit = self._room.limit
         self.block_bytes = block_bytes_for(min(limit, options.gpu_budget or limit))
@@ -75,8 +80,11 @@ class Pager:
         # For each device that it serves.
         self.in_place = {private.CPU: InPlace(self.ram, self.ledger)}
         self._next_check = 0.0
+        # Those on which ops have used what is in place on the GPU.
+        self._streams: set[_gpu.Stream] = set()
         self.leases = Leases(self.ram, self.forecast)
         self.timeline = Timeline(self.ram, self.leases, self.in_place.values(), self.storages)
+        self.handover: Handover | None = None
         self._copier = Copier(self.ram, self.leases)
         self._exposure = Exposure(self.ram, self.leases, self._copier)
         self._dead: deque[tuple[Backing, Hashable, list[Block]]] = deque()
@@ -110,14 +118,18 @@ class Pager:
         """Whether it can page a tensor on this device. It takes the first GPU that it is asked about."""
         if self.gpu is None and _gpu.is_gpu(device) and not self.closed:
             self.start_moving(private.CPU)
-            options, gpu = self._options, _gpu.Gpu(device)
+            options, gpu = self.options, _gpu.Gpu(device)
             room = GpuRoom(gpu, options.policy, options.gpu_budget)
             self.ram.pinned = PinnedPool(self.ram.host, gpu, self.block_bytes)
             self.leases.gpu = GpuCache(gpu, room, self.ram, self.forecast, self.ledger, options.eviction)
             self.in_place[device] = InPlace(self.leases.gpu, self.ledger)
-            self.in_place[device].narrow(to_nothing=True)
+            self.handover = Handover(self.ram, self.leases.gpu, self.leases)
+            if options.updates_on_the_cpu:
+                self._narrow(self.in_place[device], _LARGEST_UPDATED_AT_ONCE)
+                self._narrow(self.in_place[private.CPU], PAGE - 1)
             self._room.note_gpu()
             self.ram.limit = self._room.limit
+            shortage.listen(self, may_change_the_allocator=self.allocator.may_tune)
         return self.already_serves(device)
 
     def already_serves(self, device: torch.device) -> bool:
@@ -129,8 +141,27 @@ class Pager:
 
     def relieve_gpu(self) -> bool:
         """Evicts, after an out-of-memory error. False if nothing could go."""
+        return self.gpu is not None and self._relieve(self.gpu, None, is_retried=True)
+
+    def make_way(self, nbytes: int, *, is_retried: bool) -> bool:
+        """For a request that has failed on the current GPU, in any op on any thread."""
+        gpu = self.gpu
+        if gpu is None or self.closed or not gpu.gpu.is_current() or private.is_capturing():
+            return False
+        with self.exclusive():
+            self.tidy()
+            gpu.room.note_shortage()
+            is_possible = gpu.room.lacking_for(nbytes) <= gpu.room.used_bytes - gpu.pinned_bytes
+            return is_possible and self._relieve(gpu, nbytes, is_retried=is_retried)
+
+    def _relieve(self, gpu: GpuCache, nbytes: int | None, *, is_retried: bool) -> bool:
         self.tidy()
-        return self.gpu is not None and self.gpu.relieve()
+        before, in_place = gpu.gpu.usage().now, self.in_place[gpu.gpu.device]
+        self.start_moving(gpu.gpu.device)
+        if not gpu.relieve(nbytes, is_retried) and in_place.nbytes:
+            self._narrow(in_place, at_most=0)
+            gpu.relieve(nbytes, is_retried)
+        return gpu.gpu.usage().now < before
 
     def _free(self, backing: Backing, blocks: list[Block]) -> None:
         self._exposure.forget(backing)
@@ -148,6 +179,10 @@ class Pager:
                 self.timeline.tick()
                 self.prepare()
         in_place = self.in_place[device]
+        if (gpu := in_place.cache) is self.leases.gpu:
+            self._streams.add(gpu.gpu.current_stream())
+            if gpu.room.measures_each_op:
+                self._next_check = 0.0
         if in_place.has_everything:
             if in_place.nbytes + result_bytes > in_place.limit:
                 return False
@@ -164,6 +199,7 @@ class Pager:
             if (storage := self._find(ordinary)) is None:
                 storage = PagedStorage(self, self._forget, Backing(label, nbytes, 0, device), ordinary)
                 self.storages.add(storage)
+                self._note_home(storage)
                 in_place.add(storage)
                 storage.cache(tensor)
             return storage
@@ -176,24 +212,29 @@ class Pager:
         ):
             if in_place.has_room_for(nbytes) or (not in_place.has_everything and in_place.widen_for(nbytes)):
                 return True
-            self._narrow(in_place, to_nothing=False)
+            self._narrow(in_place)
         return False
 
     def start_moving(self, device: torch.device) -> None:
         """Takes all but the small into blocks, as far as aliases allow."""
         if self.in_place[device].has_everything:
-            self._narrow(self.in_place[device], to_nothing=False)
+            self._narrow(self.in_place[device])
+
+    def expect(self, nbytes: int, device: torch.device) -> None:
+        """If all that is coming cannot stay in place, none of it is fetched only to be evicted again."""
+        if not self.in_place[device].has_room_for(nbytes):
+            self.start_moving(device)
 
     def move_everything(self) -> None:
         for in_place in self.in_place.values():
             if in_place.has_everything or in_place.largest:
-                self._narrow(in_place, to_nothing=True)
+                self._narrow(in_place, at_most=0)
 
-    def _narrow(self, in_place: InPlace, *, to_nothing: bool) -> None:
+    def _narrow(self, in_place: InPlace, at_most: int = sys.maxsize) -> None:
         def leaving() -> Iterator[PagedStorage]:
             return (s for reference in references if (s := reference()) and s.place is Place.IN_PLACE)
 
-        references = in_place.narrow(to_nothing=to_nothing)
+        references = in_place.narrow(at_most)
         self.allocator.trim()
         try:
             for activation in in_place.live_activations():
@@ -234,7 +275,10 @@ class Pager:
     def _leave_place(self, storage: PagedStorage) -> None:
         self.in_place[storage.device].remove(storage)
         self.relabel(storage, storage.label)  # It may have had no role.
-        self._share(storage)
+        self.shared.add(storage)
+        if storage.on_gpu and self.gpu is not None:
+            for stream in (*self._streams, _gpu.current_stream(storage.device)):
+                self.gpu.take_over(storage.backing, stream)
 
     # --- Between ops ---
 
@@ -276,7 +320,7 @@ class Pager:
     def _check_unmanaged(self) -> None:
         self._count_shared()
         if self.gpu is not None:
-            self.gpu.room.measure_unmanaged()
+            self.gpu.room.measure_unmanaged(self.in_place[self.gpu.gpu.device].leaving_bytes)
             self.gpu.shrink_to_fit()
         in_place = self.in_place[private.CPU]
         # What was in place and has been freed is kept for the next step, as the pool of blocks is.
@@ -285,7 +329,7 @@ class Pager:
             self.ram.limit = self._room.limit
         for in_place in self.in_place.values():
             if in_place.needs_narrowing():
-                self._narrow(in_place, to_nothing=False)
+                self._narrow(in_place)
 
     def _count_shared(self) -> None:
         self.ram.held_elsewhere = self.shared.activation_bytes[False] + self.bundles.counted_bytes
@@ -308,8 +352,8 @@ class Pager:
             in_place.begin_pass()
         self.tidy()
         self.allocator.begin_pass(self.ledger.total() if self.gpu is None else 0)
-        if self.gpu is not None and self.forecast.passes:
-            self.gpu.room.note_whole_step()
+        if self.gpu is not None:
+            self.gpu.room.begin_pass(after_another=self.forecast.passes > 0)
         self.timeline.begin_pass(self.forecast.updated, trains)
         self.forecast.begin_pass(kind, trains, behind)
         on_gpu = 0 if self.gpu is None else self.gpu.room.kept
@@ -320,14 +364,18 @@ class Pager:
 
     def measure_anew(self) -> None:
         self.allocator.restart()
+        if self.gpu is not None:
+            self.tidy()
+            self.gpu.room.forget_unmanaged()
         self._check_unmanaged()
 
     # --- Deferred ops ---
 
     def is_spilling(self) -> bool:
         """Whether a model has run, and some blocks have had to leave the device that computes."""
-        spills = self.ledger.total(self.ram.disk.name) > 0 if self.gpu is None else self.gpu.is_spilling
-        return self.forecast.passes > 0 and spills
+        if self.gpu is None:
+            return self.forecast.passes > 0 and self.ledger.total(self.ram.disk.name) > 0
+        return self.forecast.passes > 0 and (self.gpu.is_spilling or self.options.updates_on_the_cpu)
 
     def note_write(self, storage: PagedStorage) -> None:
         """The program has changed the storage, whether or not the op has run."""
@@ -359,22 +407,36 @@ class Pager:
         self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
     ) -> PagedStorage:
         """A storage of zeros."""
-        backing = Backing(label, nbytes, lead, device)
-        if self.closed or not nbytes or self._find_room_in_place(backing):
+        if (storage := self.create_in_blocks(nbytes, label, lead, device)) is None:
             with private.without_dispatch():
                 zeros = empty_storage(nbytes, lead, device).fill_(0)  # type: ignore[attr-defined]
             storage = self.adopt(zeros, label)
             del zeros
             self.page_if_unshared(storage)
-            return storage
+        return storage
+
+    def create_in_blocks(
+        self, nbytes: int, label: Label, lead: int, device: torch.device
+    ) -> PagedStorage | None:
+        """None if it should be in place."""
+        backing = Backing(label, nbytes, lead, device)
+        if self.closed or not nbytes or self._find_room_in_place(backing):
+            return None
         storage = self._register(PagedStorage(self, self._forget, backing))
-        storage.move_to_blocks(self._new_blocks(storage.backing))
+        storage.move_to_blocks(self._new_blocks(backing))
         return storage
 
     def clear(self, storage: PagedStorage) -> None:
         """Makes a storage zeros again, by dropping its blocks' contents."""
         self._free(storage.backing, storage.blocks)
         self.leases.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
+
+    def hand_over(self, source: PagedStorage, target: PagedStorage) -> None:
+        assert self.handover is not None
+        self.timeline.tick()
+        self._free(target.backing, target.blocks)
+        target.backing.norms = None
+        self.handover.run(source, target)
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
         """Takes an ordinary storage, to be paged once no other tensor shares it."""
@@ -396,9 +458,12 @@ class Pager:
         return self.in_place[ordinary.device].find(ordinary) or self.shared.find(ordinary)
 
     def _share(self, storage: PagedStorage) -> None:
-        if storage.on_gpu:
-            storage.backing.home = storage.backing.stream = _gpu.current_stream(storage.device)
+        self._note_home(storage)
         self.shared.add(storage)
+
+    def _note_home(self, storage: PagedStorage) -> None:
+        if (backing := storage.backing).on_gpu:
+            backing.home = backing.stream = _gpu.current_stream(backing.device)
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:
         self.forecast.roles.assign(storage, label)
@@ -433,7 +498,7 @@ class Pager:
         ordinary, lives_in_its_window = storage.ordinary, storage.lives_in_its_window()
         norms = self._norms_to_keep(storage)
         self.note_write(storage)
-        storage.backing.lead = lead_of(ordinary.data_ptr(), storage.device)
+        storage.backing.lead, storage.backing.shift = lead_of(ordinary.data_ptr(), storage.device), 0
         blocks = self._new_blocks(storage.backing)
         self.shared.remove(private.storage_id(ordinary))
         self._count_shared()

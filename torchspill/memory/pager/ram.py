@@ -15,11 +15,11 @@ from torchspill.memory.pager.cache import Cache
 from torchspill.memory.schedule.forecast import Forecast
 from torchspill.memory.schedule.planner import slack_bytes
 from torchspill.memory.stateful import TensorState
-from torchspill.memory.stateful.blocks import Backing, Block, FileCopy, Mode, Place
+from torchspill.memory.stateful.blocks import NO_COPIES, Backing, Block, FileCopy, Mode, Place
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.checksums import ChangedBytesError
 from torchspill.memory.tiers.disk import DiskRegion, DiskTier
-from torchspill.memory.tiers.host import HostTier
+from torchspill.memory.tiers.host import HostTier, copy_bytes
 from torchspill.memory.tiers.pinned import PinnedPool
 from torchspill.memory.tiers.transfers import Transfer, Transfers
 
@@ -133,9 +133,11 @@ class RamCache(Cache[Block, Block | None]):
         backing = block.backing
         if backing.on_gpu:
             assert self.pinned is not None
-            block.pieces = self.pinned.take(block.size)
-            for piece in block.pieces if read and block.copy is None else ():
-                ctypes.memset(piece.address, 0, piece.nbytes)
+            block.pieces, block.copies = self.pinned.take(block.size)
+            if read and block.copy is None:
+                block.copies.synchronize()
+                for piece in block.pieces:
+                    ctypes.memset(piece.address, 0, piece.nbytes)
         elif self._can_reuse_pooled(block):
             backing.memory = self.host.take_pooled(block.size)
             if read and block.copy is None:
@@ -247,8 +249,8 @@ class RamCache(Cache[Block, Block | None]):
             block.set_null()
         if backing.memory is None:
             assert self.pinned is not None
-            self.pinned.give(block.pieces, block.last_copy)
-            block.pieces, block.last_copy = [], None
+            self.pinned.give(block.pieces, block.copies)
+            block.pieces, block.copies = [], NO_COPIES
         elif block.size == backing.padded_bytes:
             self.host.pool(backing.memory)
         else:
@@ -276,7 +278,7 @@ class RamCache(Cache[Block, Block | None]):
 
     def _start(self, verb: str, block: Block, copy: FileCopy) -> None:
         cargo = block.backing.label.cargo(verb, block.size)
-        transfer = Transfer(cargo, *copy, block.buffers(), block, block.last_copy)
+        transfer = Transfer(cargo, *copy, block.buffers(), block, block.copies)
         self.transfers.start(transfer)
         block.transfer = transfer
 
@@ -333,12 +335,12 @@ class RamCache(Cache[Block, Block | None]):
         if _is_being_read(block):
             self.settle(block)
         if block.is_in_ram:
-            if block.last_copy is not None:
-                block.last_copy.synchronize()
+            if block.copies.download is not None:
+                block.copies.download.synchronize()
             for at, source, nbytes in block.host_ranges():
                 first, last = max(at, start), min(at + nbytes, stop)
                 if first < last:
-                    ctypes.memmove(address + first - start, source + first - at, last - first)
+                    copy_bytes(address + first - start, source + first - at, last - first)
         elif block.copy is not None:
             with self._reading_now(block, block.copy, stop - start) as (region, at):
                 region.read_unaligned((at, block.size), at - block.start + backing.lead + start, target)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 from torchspill.memory.containers import BaseSTContainer, HeapSTContainer, QueueSTContainer
-from torchspill.memory.schedule.forecast import Forecast, UsesOfBlocks
+from torchspill.memory.schedule.forecast import Forecast, Outlook, UsesOfBlocks
 from torchspill.memory.stateful.blocks import Block, Frame
 
 Unit = TypeVar("Unit", Block, Frame)
@@ -13,12 +13,13 @@ Unit = TypeVar("Unit", Block, Frame)
 class Residents(Generic[Unit]):
     """Each is in exactly one of: pinned, the container of victims, or leaving (once its copies are done)."""
 
-    def __init__(self, tier: str, forecast: Forecast, eviction: str) -> None:
+    def __init__(self, tier: str, forecast: Forecast, outlook: Outlook, eviction: str) -> None:
         self.leaving: dict[Unit, None] = {}
         self.leaving_bytes = 0
         self.victims: BaseSTContainer = QueueSTContainer({}, 0, tier)
         self._tier = tier
         self._forecast = forecast
+        self._outlook = outlook
         self._use_heap = eviction == "heap"
         self._units: dict[Unit, None] = {}  # Least recently used first.
         # They enter the container only when a victim is wanted, which in a tier with room is never.
@@ -71,7 +72,7 @@ class Residents(Generic[Unit]):
 
     def reorder(self) -> None:
         """The queue serves while there is no schedule to follow."""
-        schedule = self._forecast.schedule
+        schedule = self._outlook.schedule
         if self._use_heap and schedule is not None and self._forecast.following:
             self.victims = HeapSTContainer(UsesOfBlocks(schedule), 2 * len(schedule), self._tier)
         else:

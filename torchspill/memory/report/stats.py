@@ -31,7 +31,7 @@ class Stats:
     bytes_downloaded: int = 0
     #: The part of ``used_bytes["cpu"]`` that is pinned for those copies.
     page_locked_bytes: int = 0
-    #: The most that unmanaged tensors have been seen to take on the GPU.
+    #: The most that unmanaged tensors, and the gaps in torch's memory, have been seen to take on the GPU.
     gpu_overhead_bytes: int = 0
     #: How long compute has waited for the disk.
     stall_seconds: float
@@ -81,6 +81,6 @@ def collect_stats(pager: Lender) -> Stats:
         used_bytes={"cuda": gpu.room.used_bytes, **stats.used_bytes},
         bytes_uploaded=gpu.bytes_uploaded,
         bytes_downloaded=gpu.bytes_downloaded,
-        page_locked_bytes=ram.pinned.nbytes,
+        page_locked_bytes=ram.pinned.locked_bytes,
         gpu_overhead_bytes=gpu.room.peak_unmanaged,
     )

@@ -37,8 +37,8 @@ def format_report(stats: Stats, habits: Habits) -> str:
 
 def _waiting(stats: Stats, habits: Habits) -> str:
     text = f"{stats.stall_seconds:.1f} s for the disk"
-    if habits.stall_seconds:
-        text += f" ({habits.stall_seconds / habits.seconds:.0%} of the loop's time)"
+    if habits.seconds.stalled:
+        text += f" ({habits.seconds.stalled / habits.seconds.whole:.0%} of the loop's time)"
     causes = sorted(stats.stall_seconds_by_cause.items(), key=lambda cause: -cause[1])[:_CAUSES_SHOWN]
     shares = ", ".join(f"{seconds / stats.stall_seconds:.0%} {cause}" for cause, seconds in causes if seconds)
     return f"{text}: {shares}" if shares else text

@@ -13,7 +13,7 @@ from typing import Any
 
 from torchspill.memory.schedule.planner import Plan, make_plan
 from torchspill.memory.schedule.roles import Roles
-from torchspill.memory.schedule.schedule import Access, Schedule, Step
+from torchspill.memory.schedule.schedule import HAND_OVER, Access, Schedule, Step
 from torchspill.memory.stateful.blocks import Block, Frame, Kind, Label, Mode
 from torchspill.memory.stateful.storage import PagedStorage
 
@@ -82,6 +82,8 @@ class Forecast:
         schedule = next((known for known in alike if all(map(operator.eq, known.steps, steps()))), None)
         if schedule is None:
             schedule = Schedule([Step(op, tuple(map(Access._make, accesses))) for op, accesses in steps()])
+            if len(self._outlooks) > 1:
+                schedule.on_gpu = Schedule([_as_a_gpu_sees(*step) for step in recording])
         for key in self._keys:
             self._known[key] = schedule
             self._known.move_to_end(key)
@@ -91,7 +93,7 @@ class Forecast:
     def clear(self) -> None:
         self.schedule = None
         for outlook in self._outlooks:
-            outlook.plan = None
+            outlook.plan = outlook.schedule = None
         for kept in (self._known, self._recording, self.roles):
             kept.clear()
 
@@ -120,29 +122,40 @@ class Forecast:
 
     # --- Predictions ---
 
-    def storages_at(self, position: int, *, to_read: bool) -> list[tuple[PagedStorage, list[Block]]]:
+    def storages_at(
+        self, schedule: Schedule, position: int, *, to_read: bool
+    ) -> list[tuple[PagedStorage, list[Block]]]:
         """The live blocks in the roles that a step uses, or only those whose values it needs."""
-        assert self.schedule is not None
         found = []
-        for role, indices in self.schedule.by_storage(position, to_read=to_read):
+        for role, indices in schedule.by_storage(position, to_read=to_read):
             if (storage := self.roles.find(role)) is not None and (blocks := storage.blocks):
                 found.append((storage, [blocks[index] for index in indices if index < len(blocks)]))
         return found
 
     def blocks_at(self, positions: Iterable[int]) -> Iterator[Block]:
+        assert self.schedule is not None
         for position in positions:
-            for _, blocks in self.storages_at(position, to_read=False):
+            for _, blocks in self.storages_at(self.schedule, position, to_read=False):
                 yield from blocks
 
-    def new_outlook(self) -> "Outlook":
-        self._outlooks.append(Outlook(weakref.proxy(self)))
+    def new_outlook(self, *, on_gpu: bool) -> "Outlook":
+        self._outlooks.append(Outlook(weakref.proxy(self), on_gpu))
         return self._outlooks[-1]
+
+
+def _as_a_gpu_sees(op: str, blocks: Mapping[Block, Mode]) -> Step:
+    """What is handed over needs no frame, and what it replaces is as good as freed."""
+    if op == HAND_OVER:
+        blocks = {block: Mode.FREE for block, mode in blocks.items() if mode is Mode.OVERWRITE}
+    return Step(op, tuple(Access(b.role, b.size, mode) for b, mode in blocks.items() if b.backing.on_gpu))
 
 
 class Outlook:
     """One tier's plan for the pass, and how far its prefetching has got."""
 
-    def __init__(self, forecast: Forecast) -> None:
+    def __init__(self, forecast: Forecast, on_gpu: bool) -> None:
+        self.schedule: Schedule | None = None
+        self._on_gpu = on_gpu
         self.plan: Plan | None = None
         self.prefetched_to = -1
         self._forecast = forecast
@@ -150,6 +163,7 @@ class Outlook:
 
     def begin_pass(self, budget: int, budget_above: int = 0) -> None:
         schedule, budgets = self._forecast.schedule, (budget, budget_above)
+        schedule = self.schedule = schedule.on_gpu if self._on_gpu and schedule is not None else schedule
         self.prefetched_to = -1
         if schedule is not None and self._plans.get(schedule, (None,))[0] != budgets:
             self._plans[schedule] = (budgets, make_plan(schedule, *budgets))
@@ -158,19 +172,24 @@ class Outlook:
     def look_ahead(self, prefetch: Callable[[PagedStorage, list[Block]], bool]) -> None:
         """Offers what is soon to be read, soonest first. What is refused is offered again next time."""
         forecast = self._forecast
-        if self.plan is None or (now := forecast.position) < 0 or not forecast.following:
+        if (
+            self.plan is None
+            or self.schedule is None
+            or (now := forecast.position) < 0
+            or not forecast.following
+        ):
             return
         for position in range(max(self.prefetched_to, now) + 1, self.plan.horizon[now] + 1):
-            for storage, blocks in forecast.storages_at(position, to_read=True):
+            for storage, blocks in forecast.storages_at(self.schedule, position, to_read=True):
                 if not prefetch(storage, blocks):
                     return
             self.prefetched_to = position
 
     def is_needed_soon(self, block: Block) -> bool:
         forecast = self._forecast
-        if self.plan is None or forecast.schedule is None or not forecast.following:
+        if self.schedule is None or not forecast.following:
             return False
-        use = forecast.schedule.next_use(block.role, forecast.position)
+        use = self.schedule.next_use(block.role, forecast.position)
         return use is not None and use <= self._horizon()
 
     def should_write_back(self, block: Block) -> bool:

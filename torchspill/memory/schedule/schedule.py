@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 from torchspill.memory.stateful.blocks import Mode
 
+# The op that copies between the CPU and a GPU, by way of the host alone.
+HAND_OVER = "hand over"
+
 
 class Access(NamedTuple):
     role: Hashable
@@ -27,11 +30,13 @@ class Schedule:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = steps
+        self.on_gpu: Schedule | None = None
         self.uses: dict[Hashable, list[int]] = {}
         self._positions: dict[tuple[str, Hashable], list[int]] = {}
         self._by_storage: dict[tuple[int, bool], tuple[tuple[Hashable, tuple[int, ...]], ...]] = {}
         for position, step in enumerate(steps):
-            self._positions.setdefault((step.op, step.accesses[0].role), []).append(position)
+            if step.accesses:
+                self._positions.setdefault((step.op, step.accesses[0].role), []).append(position)
             for access in step.accesses:
                 self.uses.setdefault(access.role, []).append(position)
         for uses in self.uses.values():

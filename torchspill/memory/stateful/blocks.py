@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
-from torchspill._gpu import Event, Stream
+from torchspill._gpu import Fence, Stream, Ticket
 from torchspill._libc import PAGE
 from torchspill.errors import StateError
 from torchspill.memory.stateful.ledger import Ledger
@@ -21,6 +21,8 @@ from torchspill.memory.tiers.host import HostRegion
 from torchspill.memory.tiers.pinned import Piece
 from torchspill.memory.tiers.transfers import Transfer
 from torchspill.memory.tiers.window import Window
+
+NO_COPIES = Fence()
 
 
 class Mode(IntEnum):
@@ -79,6 +81,8 @@ class Backing:
     lead: int = 0
     device: torch.device = private.CPU
     place: Place = Place.BLOCKS
+    # How far into their memory its frames begin, where the lead is only that of its copy on the host.
+    shift: int = 0
     # Of its ordinary memory on a GPU: the stream on which that was taken in, and the last to use it.
     home: Stream | None = None
     stream: Stream | None = None
@@ -106,6 +110,11 @@ class Backing:
     @property
     def padded_bytes(self) -> int:
         return (self.lead + self.nbytes + PAGE - 1) & -PAGE
+
+    @property
+    def alignment(self) -> int:
+        """An address that is aligned as the storage is, where it computes."""
+        return self.lead + self.shift
 
     @property
     def address(self) -> int:
@@ -137,9 +146,9 @@ class Block(StatefulTensor):
         self.dirty = False
         self.copy: FileCopy | None = None
         self.transfer: Transfer | None = None
-        # For a GPU: its host memory, the last copy to or from that, and the frame that has room for it.
+        # For a GPU: its host memory, the last copies to and from that, and the frame that has room for it.
         self.pieces: list[Piece] = []
-        self.last_copy: Event | None = None
+        self.copies = NO_COPIES
         self.frame: Frame | None = None
 
     @property
@@ -187,7 +196,7 @@ class Frame(StatefulTensor):
     ) -> None:
         super().__init__(None, TensorState.FREE, ledger=ledger)
         self.blocks = blocks
-        self.size = sum(block.size for block in blocks)
+        self.size = bytes_of(blocks)
         self.memory = memory
         # Where the storage's first byte is, or would be.
         self.address = address
@@ -196,10 +205,18 @@ class Frame(StatefulTensor):
         self.dirty: set[Block] = set()
         # The stream that it was allocated on, and the last to use it.
         self.home = self.stream = stream
-        self.uploads: dict[Block, Event] = {}
-        self.downloads: dict[Block, Event] = {}
+        self.uploads: dict[Block, Ticket] = {}
+        self.downloads: dict[Block, Ticket] = {}
         self._enter(TensorState.HOLD, self.TIER, self.size)
+
+    def enter(self, state: TensorState) -> None:
+        """``trans_state``, unchecked."""
+        self._enter(state, self.TIER, self.size)
 
     def vacate(self) -> None:
         del self.memory
         self.set_null()
+
+
+def bytes_of(run: list[Block]) -> int:
+    return run[-1].start + run[-1].size - run[0].start

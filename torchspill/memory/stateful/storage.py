@@ -43,10 +43,18 @@ Owner = TypeVar("Owner")
 SMALLEST_PAGED_BYTES = PAGE
 _MOST_REALS = 8
 ALIGNMENT, _GPU_ALIGNMENT = 64, 512
+_NO_ADDRESS = (
+    "Cannot access data pointer of a paged tensor. Run this inside `with manager.resident(tensor):`."
+)
 
 
 def lead_of(address: int, device: torch.device) -> int:
     return address % (ALIGNMENT if device == private.CPU else _GPU_ALIGNMENT)
+
+
+def shift_for(lead: int) -> int:
+    """What aligns a storage with this lead on a GPU, as a new one would be."""
+    return -lead % _GPU_ALIGNMENT
 
 
 class Anchor:
@@ -73,6 +81,7 @@ class PagedStorage(Generic[Owner]):
         "backing",
         "blocks",
         "counted",
+        "is_as_shown",
         "ordinary",
         "pager",
         "reals",
@@ -101,6 +110,8 @@ class PagedStorage(Generic[Owner]):
         self.stays_shared = False
         # Those that gave out its ordinary memory's address. It stays until they go, or until the next op.
         self.addressed_by: weakref.WeakValueDictionary[int, Tensor] | None = None
+        # In place on a GPU: whether no op has used it since a saver was given a copy.
+        self.is_as_shown = False
         # The real storage while manager.resident() holds this one, and the wrappers that point at it.
         self.resident: UntypedStorage | None = None
         self.repointed: weakref.WeakValueDictionary[int, Tensor] | None = None
@@ -220,7 +231,7 @@ class PagedStorage(Generic[Owner]):
                 return None
             if len(reals) >= _MOST_REALS:
                 reals.clear()
-            self.addressed_by = None
+            self.addressed_by, self.is_as_shown = None, False
             with torch.inference_mode(wrapper.is_inference()):
                 real = reals[key] = Layout.of(wrapper).over(ordinary).requires_grad_(wrapper.requires_grad)
         return real
@@ -309,6 +320,8 @@ class PagedStorage(Generic[Owner]):
         if placeholder is None or placeholder.nbytes() != self.nbytes:
             anchor = self.anchor() or Anchor(self._intact_window())
             placeholder = self.real_storage(0, self.nbytes, anchor)
+            if self.backing.on_gpu:
+                private.forbid_any_pointer(placeholder, _NO_ADDRESS)
             self._anchor = weakref.ref(anchor)
             self._placeholder = weakref.ref(placeholder)
         shell = layout.over(placeholder)

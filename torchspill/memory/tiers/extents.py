@@ -13,6 +13,10 @@ class Extents:
         self._size_at: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
+    @property
+    def largest(self) -> int:
+        return self._by_size[-1][0] if self._by_size else 0
+
     def take(self, nbytes: int) -> int:
         index = bisect.bisect_left(self._by_size, (nbytes, 0))
         if index == len(self._by_size):
@@ -28,7 +32,7 @@ class Extents:
         """Starts and sizes, from the gaps alone, and from as few as will do."""
         taken = []
         while nbytes:
-            size = min(nbytes, self._by_size[-1][0])
+            size = min(nbytes, self.largest)
             taken.append((self.take(size), size))
             nbytes -= size
         return taken

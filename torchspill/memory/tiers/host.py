@@ -4,8 +4,9 @@ import ctypes
 import mmap
 
 from torchspill import _libc
+from torchspill import _torch as private
 from torchspill._libc import HUGE_PAGE, PAGE
-from torchspill._sizes import round_up
+from torchspill._sizes import MIB, round_up
 from torchspill.memory.tiers.base import Region, Tier
 
 
@@ -101,3 +102,12 @@ class HostTier(Tier):
             del self._pool_by_size[region.nbytes]
         self.pooled_bytes -= region.nbytes
         return region
+
+
+def copy_bytes(target: int, source: int, nbytes: int) -> None:
+    """Large copies go through torch, which uses all of its threads."""
+    if nbytes < MIB:
+        _libc.quick_library().memmove(target, source, nbytes)
+        return
+    with private.without_dispatch():
+        private.storage_at(target, nbytes).copy_(private.storage_at(source, nbytes))

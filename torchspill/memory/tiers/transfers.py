@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 
-from torchspill._gpu import Event
+from torchspill._gpu import Fence
 from torchspill._sizes import MIB
 from torchspill.memory.tiers.disk import DiskRegion
 from torchspill.memory.tiers.history import Cargo, History, Interval, in_the_profiler
@@ -23,7 +23,7 @@ _SECONDS_TO_FILL_A_BATCH = 0.005
 class Transfer:
     """One copy. It owns its buffers and its region until it is done, and touches nothing else.
 
-    ``after`` is the download that is still filling the buffers.
+    ``after`` has the GPU's copies that may still be using the buffers.
     """
 
     __slots__ = (
@@ -47,7 +47,7 @@ class Transfer:
         offset: int,
         buffers: list[memoryview],
         subject: object,
-        after: Event | None,
+        after: Fence,
     ) -> None:
         self.cargo = cargo
         self.is_write = cargo.verb == "write"
@@ -165,8 +165,7 @@ def _copy(transfers: list[Transfer]) -> None:
     parts: defaultdict[SpillFile, list[tuple[int, list[memoryview]]]] = defaultdict(list)
     try:
         for transfer in transfers:
-            if transfer.after is not None:
-                transfer.after.synchronize()
+            transfer.after.synchronize()
             parts[transfer.region.file].append((transfer.region.start + transfer.offset, transfer.buffers))
         for file in parts:
             file.move(transfers[0].cargo.verb, parts[file])
