@@ -102,6 +102,8 @@ class Usage(NamedTuple):
     peak: int
     #: What is free in segments that are partly in use, and so cannot be given back or joined.
     gaps: int
+    #: How often a request could be met only by giving back the unused segments, if then.
+    flushes: int
     #: All that has ever been allocated, other than by ``Gpu.allocate``. Not every allocator counts it.
     turnover: int | None
 
@@ -243,7 +245,7 @@ class Gpu:
         stats = cuda.memory_stats_as_nested_dict(self.device)
         counts, gaps = stats["allocated_bytes"]["all"], stats["inactive_split_bytes"]["all"]["current"]
         turnover = counts["allocated"] - self._allocated if counts["allocated"] >= counts["peak"] else None
-        return Usage(counts["current"], counts["peak"], gaps, turnover)
+        return Usage(counts["current"], counts["peak"], gaps, stats["num_alloc_retries"], turnover)
 
     def pin(self, address: int, nbytes: int) -> bool:
         """Whether CUDA would. Not torch's own pinned memory, which rounds sizes up to a power of two."""

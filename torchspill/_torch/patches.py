@@ -16,7 +16,7 @@ from torchspill._torch.compiler import never_compiled_unless_inlined
 from torchspill._torch.dispatch import count_dispatch_modes
 
 _PLAIN_WRAPPER = bits_of(Key.CPU, Key.CUDA, Key.ADInplaceOrView, Key.AutogradCPU, Key.BackendSelect)
-_PLAIN_WRAPPER |= bits_of(Key.Python, Key.PythonTLSSnapshot)
+_PLAIN_WRAPPER |= bits_of(Key.Python, Key.PythonTLSSnapshot, Key.AutocastCPU, Key.AutocastCUDA)
 
 
 def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> object:
@@ -40,7 +40,7 @@ def intercept_for_wrappers(op: Op, handler: Callable[..., Any]) -> object:
     """While the result lives, ``handler(is_plain, args, kwargs)`` gets the op before autograd does.
 
     That is only if an operand is of some wrapper subclass, or a mode is active: others lack the key. It may
-    return NotImplemented. ``is_plain`` says that only autograd is to see the op.
+    return NotImplemented. ``is_plain`` says that only autograd and autocast are to see the op.
     """
     library, usual = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(op, "PythonTLSSnapshot")
 

@@ -50,6 +50,8 @@ class DeferredOp:
         self.depth: int = 1 + max([op.depth for op in earlier], default=0)
         self.done = False
         self.is_a_handover = False
+        # Of a handover: the next op on its source.
+        self.next: weakref.ref[DeferredOp] | None = None
         # Where the result goes, if the op cannot compute straight into it.
         self.result: Operand | None = None
         self._circumstances = Circumstances.now(operands[0].storage.device)
@@ -68,7 +70,7 @@ class DeferredOp:
         if self.is_a_handover and all(storage.is_out_of_reach() for storage in self.storages()):
             to, origin = self.storages()
             note_progress()
-            to.pager.hand_over(origin, to)
+            to.pager.hand_over(origin, to, is_last_use=self._is_last_use_of(origin))
             self._ranges.clear()
         if self._zeroes_a_whole_storage():
             self.operands[0].storage.pager.clear(self.operands[0].storage)
@@ -83,6 +85,11 @@ class DeferredOp:
                 self._ranges.popleft()
         self.done = True
         self.operands, self.earlier, self.result = [], [], None
+
+    def _is_last_use_of(self, source: PagedStorage) -> bool:
+        if (following := self.next and self.next()) is None:
+            return not source.has_wrappers()
+        return following.is_a_handover and following.storages()[0] is source
 
     def scales_alike_on_the_cpu(self) -> bool:
         """A product of two numbers of one type is rounded the same everywhere."""
@@ -211,6 +218,8 @@ class Deferrals:
         for storage in op.storages():
             anchor = storage.anchor()
             assert anchor is not None  # The caller has a wrapper.
+            if (last := storage.last_deferred()) and last.is_a_handover and last.storages()[1] is storage:
+                last.next = weakref.ref(op)
             anchor.last = op
         for operand in operands:
             if operand.mode is not Mode.READ:

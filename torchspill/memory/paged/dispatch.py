@@ -80,6 +80,10 @@ class Dispatcher:
         if not isinstance(result, Tensor) or not _is_worth_paging(result, sources):
             return result
         pager, label = sources[0].pager, temporary_of(sources[0])
+        if (pager.in_forward or private.in_backward()) and result.nbytes <= pager.in_place[
+            result.device
+        ].negligible_bytes:
+            return result
         if (storage := pager.keep_in_place(result, label)) is None:
             with pager.exclusive():
                 storage = pager.adopt(result.untyped_storage(), label)

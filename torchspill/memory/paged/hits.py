@@ -61,6 +61,9 @@ def linear(args: tuple[Any, ...], cls: type[Tensor], saver: object) -> Any:
     for value in args[1:]:
         if isinstance(value, cls):
             storage = private.own_storage(value).paged  # type: ignore[attr-defined]
+            # Autocast casts a leaf once for all of its uses, and their gradients are summed in that type.
+            if value.requires_grad and private.any_autocast():
+                return NotImplemented
             if has_graph and storage.pager is not saver and not private.is_checkpointing():
                 return NotImplemented
             if (value := view_of(value, storage) if has_graph else storage.real_for(value)) is None:

@@ -13,7 +13,7 @@ _FIRST_PATIENCE = 2
 class GpuRoom:
     """``limit`` is the hard cap on frames. ``kept`` is what may stay beyond the running op's.
 
-    ``peak_unmanaged`` takes in the gaps in torch's segments, since it can use them only for what fits there.
+    Gaps in torch's segments count as unmanaged when it has had to empty its cache, for they were of no use.
     """
 
     def __init__(self, gpu: Gpu, policy: PlacementPolicy, budget: int | None) -> None:
@@ -24,7 +24,7 @@ class GpuRoom:
         self._policy = policy
         self._last = gpu.usage()
         self._last_unmanaged = self._last.now
-        self._least_since_measured = 0
+        self._most_since_measured = 0
         self._next_measurement = 0.0
         self._peak_before_this_pass = 0
         self._is_short = False
@@ -36,10 +36,9 @@ class GpuRoom:
 
     def charge(self, nbytes: int) -> None:
         used = self.used_bytes = self.used_bytes + nbytes
-        if used > self.peak_bytes:
-            self.peak_bytes = used
-        elif used < self._least_since_measured:
-            self._least_since_measured = used
+        if nbytes > 0:
+            self._most_since_measured = max(self._most_since_measured, used)
+            self.peak_bytes = max(self.peak_bytes, used)
 
     def measure_capacity(self) -> None:
         """Other processes take and give back memory too."""
@@ -54,28 +53,29 @@ class GpuRoom:
     def measure_unmanaged(self, arriving_bytes: int) -> None:
         """``arriving_bytes`` are managed, and not yet charged.
 
-        torch's peak is the user's to reset, so a spike since the last call is known only by two bounds. They
-        are loose unless that peak has just risen, or the last call was only an op ago.
+        torch's peak is the user's to reset, so a spike since the last call shows only if that has just risen.
+        If the last call was an op ago, what has been allocated since is a close bound too.
         """
         if not self.measures_each_op and time.monotonic() < self._next_measurement:
             return
         self._next_measurement = time.monotonic() + _SECONDS_BETWEEN_MEASUREMENTS
         last, usage, spike = self._last, self._gpu.usage(), 0
         if usage.peak > last.peak:
-            spike = usage.peak - self._least_since_measured
+            spike = usage.peak - self._most_since_measured
         if usage.turnover is not None and last.turnover is not None and (spike or self.measures_each_op):
             by_turnover = self._last_unmanaged + usage.turnover - last.turnover
-            spike = min(usage.peak - self._least_since_measured, by_turnover)
-        self._last, self._least_since_measured = usage, self.used_bytes + arriving_bytes
-        self._last_unmanaged = usage.now - self._least_since_measured
-        if (unmanaged := max(self._last_unmanaged + usage.gaps, spike)) > self.peak_unmanaged:
+            spike = min(usage.peak - self._most_since_measured, by_turnover)
+        self._last, self._most_since_measured = usage, self.used_bytes + arriving_bytes
+        self._last_unmanaged = usage.now - self._most_since_measured
+        stranded = usage.gaps if usage.flushes > last.flushes else 0
+        if (unmanaged := max(self._last_unmanaged, spike) + stranded) > self.peak_unmanaged:
             self.peak_unmanaged = unmanaged
             self._decide()
 
     def forget_unmanaged(self) -> None:
         """After much has been adopted, earlier readings say nothing about what is still unmanaged."""
         self.peak_unmanaged = self._peak_before_this_pass = 0
-        self._last, self._least_since_measured, self._next_measurement = self._gpu.usage(), self.used_bytes, 0
+        self._last, self._most_since_measured, self._next_measurement = self._gpu.usage(), self.used_bytes, 0
         self._decide()
 
     # --- Shortages ---
@@ -101,7 +101,7 @@ class GpuRoom:
     def begin_pass(self, *, after_another: bool) -> None:
         if self._is_short:
             self.peak_unmanaged = self._peak_before_this_pass
-            self._last, self._least_since_measured = self._gpu.usage(), self.used_bytes
+            self._last, self._most_since_measured = self._gpu.usage(), self.used_bytes
         else:
             self._has_seen_a_step |= after_another
         self._peak_before_this_pass, self._is_short = self.peak_unmanaged, False

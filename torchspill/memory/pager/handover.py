@@ -25,13 +25,18 @@ class Handover:
         for frame in frames_of(source.blocks):
             self._gpu.write_back(frame)
 
-    def run(self, source: PagedStorage, target: PagedStorage) -> None:
+    def run(self, source: PagedStorage, target: PagedStorage, *, is_last_use: bool) -> None:
         """The target has been cleared. After an error, it can be cleared and tried again."""
         ram = self._ram
         modes = dict.fromkeys(source.blocks, Mode.READ) | dict.fromkeys(target.blocks, Mode.OVERWRITE)
         self._leases.observe(HAND_OVER, modes)
+        ram.prefetch()
         self.start(source)
-        if lines_up := source.backing.lead == target.backing.lead:
+        lines_up = source.backing.lead == target.backing.lead
+        if is_last_use and lines_up and len(source.blocks) == 1 and len(source.blocks[0].pieces) == 1:
+            self._move_memory(source.blocks[0], target.blocks[0])
+            return
+        if lines_up:
             # Otherwise each would push the other out of RAM, and the same bytes would be written twice.
             for block in source.blocks if 2 * source.nbytes > ram.target else ():
                 if block.is_in_ram:
@@ -42,7 +47,15 @@ class Handover:
                 self._copy_through_ram(source, block)
             if lines_up:
                 self._share_copy(source, source.blocks[index], block)
-        ram.prefetch()
+
+    def _move_memory(self, source: Block, target: Block) -> None:
+        """So an update on the CPU runs in the pinned memory that the link uses."""
+        self._ram.residents.keep(source)
+        self._ram.residents.offer(source)
+        self._ram.settle(source)
+        source.copies.synchronize()
+        self._gpu.free([source])
+        self._ram.take_memory(target, source)
 
     def _copy_through_ram(self, source: PagedStorage, target: Block) -> None:
         ram, is_filled = self._ram, False

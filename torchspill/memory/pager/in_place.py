@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
+from torchspill._sizes import MIB
 from torchspill.memory.pager.cache import Cache
 from torchspill.memory.stateful import Ledger, TensorState
 from torchspill.memory.stateful.blocks import Kind, Place
@@ -28,6 +29,7 @@ from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage
 
 _LARGEST_IN_A_BUDGET, _SHARES_IN_A_BUDGET = 256, 4
+_NEGLIGIBLE_IN_A_BUDGET = 16384
 
 
 class InPlace:
@@ -67,6 +69,11 @@ class InPlace:
     def leaving_bytes(self) -> int:
         """What the cache does not know of, as it is on its way to blocks."""
         return max(self.nbytes - self.cache.bytes_set_aside, 0)
+
+    @property
+    def negligible_bytes(self) -> int:
+        """A model's result that is no larger, such as an adapter's cast, is counted only if it is saved."""
+        return min(self.cache.capacity // _NEGLIGIBLE_IN_A_BUDGET, MIB)
 
     def begin_pass(self) -> None:
         self._passes += 1

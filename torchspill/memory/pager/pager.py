@@ -173,16 +173,16 @@ class Pager:
 
     def note_hit(self, device: torch.device, result_bytes: int) -> bool:
         """Whether an op may run in place, and keep results of this size. It needs no lock."""
-        if time.monotonic() > self._next_check or os.getpid() != self._pid:
+        in_place = self.in_place[device]
+        # Beside blocks, work that went by the clock would make each pass's schedule differ from the last.
+        if (in_place.has_everything and time.monotonic() > self._next_check) or os.getpid() != self._pid:
             with self.exclusive():
-                self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS_IN_PLACE
                 self.timeline.tick()
                 self.prepare()
-        in_place = self.in_place[device]
-        if (gpu := in_place.cache) is self.leases.gpu:
+                is_watchful = self.gpu is not None and self.gpu.room.measures_each_op
+                self._next_check = 0 if is_watchful else time.monotonic() + _SECONDS_BETWEEN_CHECKS_IN_PLACE
+        if (gpu := self.leases.gpu) is not None and in_place.cache is gpu:
             self._streams.add(gpu.gpu.current_stream())
-            if gpu.room.measures_each_op:
-                self._next_check = 0.0
         if in_place.has_everything:
             if in_place.nbytes + result_bytes > in_place.limit:
                 return False
@@ -431,12 +431,12 @@ class Pager:
         self._free(storage.backing, storage.blocks)
         self.leases.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
 
-    def hand_over(self, source: PagedStorage, target: PagedStorage) -> None:
+    def hand_over(self, source: PagedStorage, target: PagedStorage, *, is_last_use: bool = False) -> None:
         assert self.handover is not None
         self.timeline.tick()
         self._free(target.backing, target.blocks)
         target.backing.norms = None
-        self.handover.run(source, target)
+        self.handover.run(source, target, is_last_use=is_last_use)
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
         """Takes an ordinary storage, to be paged once no other tensor shares it."""
@@ -468,6 +468,7 @@ class Pager:
     def relabel(self, storage: PagedStorage, label: Label) -> None:
         self.forecast.roles.assign(storage, label)
         self.in_place[storage.device].note_kind(storage)
+        storage.forbid_const_pointers()
 
     def _register(self, storage: PagedStorage) -> PagedStorage:
         self.storages.add(storage)

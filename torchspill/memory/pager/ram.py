@@ -19,7 +19,7 @@ from torchspill.memory.stateful.blocks import NO_COPIES, Backing, Block, FileCop
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.checksums import ChangedBytesError
 from torchspill.memory.tiers.disk import DiskRegion, DiskTier
-from torchspill.memory.tiers.host import HostTier, copy_bytes
+from torchspill.memory.tiers.host import HostRegion, HostTier, copy_bytes
 from torchspill.memory.tiers.pinned import PinnedPool
 from torchspill.memory.tiers.transfers import Transfer, Transfers
 
@@ -143,11 +143,24 @@ class RamCache(Cache[Block, Block | None]):
             if read and block.copy is None:
                 backing.memory.clear()
         else:
-            backing.memory = backing.memory or self.host.reserve(backing.padded_bytes)
+            if not isinstance(backing.memory, HostRegion):
+                backing.memory = self.host.reserve(backing.padded_bytes)
             backing.memory.commit(block.start, block.size)
         if read and block.copy is not None:
             self._start("read", block, block.copy)
-        backing.blocks_in_memory += 1
+        self._enter(block)
+
+    def take_memory(self, block: Block, source: Block) -> None:
+        """Gives a block the one pinned piece of another, whose values go with it. No copy is using that."""
+        block.pieces, source.pieces = source.pieces, []
+        block.backing.memory = None if block.backing.on_gpu else block.pieces[0]
+        self.drop(source)
+        block.dirty = True
+        self._enter(block)
+        self.residents.offer(block)
+
+    def _enter(self, block: Block) -> None:
+        block.backing.blocks_in_memory += 1
         self.residents.add(block)
         block.is_in_ram = True
         block.place(self.host.name)
@@ -247,7 +260,7 @@ class RamCache(Cache[Block, Block | None]):
             block.place(self.disk.name)
         else:
             block.set_null()
-        if backing.memory is None:
+        if not isinstance(backing.memory, HostRegion):
             assert self.pinned is not None
             self.pinned.give(block.pieces, block.copies)
             block.pieces, block.copies = [], NO_COPIES

@@ -29,7 +29,8 @@ _thread = _Thread()
 
 def listen(listener: Listener, *, may_change_the_allocator: bool) -> None:
     _listeners.add(listener)
-    if not (may_change_the_allocator and _have_requests_retried()):
+    is_changed = may_change_the_allocator or _have_requests_retried.cache_info().currsize
+    if not (is_changed and _have_requests_retried()):
         _observe_errors()
 
 

@@ -31,7 +31,7 @@ class Stats:
     bytes_downloaded: int = 0
     #: The part of ``used_bytes["cpu"]`` that is pinned for those copies.
     page_locked_bytes: int = 0
-    #: The most that unmanaged tensors, and the gaps in torch's memory, have been seen to take on the GPU.
+    #: The most that unmanaged tensors, and gaps that torch could not use, have been seen to take on the GPU.
     gpu_overhead_bytes: int = 0
     #: How long compute has waited for the disk.
     stall_seconds: float

@@ -86,8 +86,8 @@ class Backing:
     # Of its ordinary memory on a GPU: the stream on which that was taken in, and the last to use it.
     home: Stream | None = None
     stream: Stream | None = None
-    # On the CPU, its blocks are parts of this. Those for a GPU have pinned pieces instead.
-    memory: HostRegion | None = None
+    # On the CPU, its blocks are parts of this. Those for a GPU have pinned pieces, and may hand one over.
+    memory: HostRegion | Piece | None = None
     disk: DiskRegion | None = None
     blocks_in_memory: int = 0
     window: Window | None = None
@@ -157,14 +157,14 @@ class Block(StatefulTensor):
 
     def buffers(self) -> list[memoryview]:
         """Its host memory, in order."""
-        if self.backing.memory is None:
-            return [piece.buffer() for piece in self.pieces]
-        return [self.backing.memory.buffer(self.start, self.size)]
+        if isinstance(memory := self.backing.memory, HostRegion):
+            return [memory.buffer(self.start, self.size)]
+        return [piece.buffer() for piece in self.pieces]
 
     def host_ranges(self) -> Iterator[tuple[int, int, int]]:
         """The storage's bytes in its host memory, as runs: the first byte, its address, and how many."""
         at, (start, stop) = self.start - self.backing.lead, self.byte_range
-        if self.backing.memory is not None:
+        if not self.pieces:
             yield start, self.backing.address + start, stop - start
         for piece in self.pieces:
             first, last = max(at, start), min(at + piece.nbytes, stop)

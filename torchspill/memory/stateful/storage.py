@@ -43,6 +43,7 @@ Owner = TypeVar("Owner")
 SMALLEST_PAGED_BYTES = PAGE
 _MOST_REALS = 8
 ALIGNMENT, _GPU_ALIGNMENT = 64, 512
+_LASTING = (Kind.PARAMETER, Kind.BUFFER, Kind.OPTIMIZER_STATE)
 _NO_ADDRESS = (
     "Cannot access data pointer of a paged tensor. Run this inside `with manager.resident(tensor):`."
 )
@@ -320,13 +321,18 @@ class PagedStorage(Generic[Owner]):
         if placeholder is None or placeholder.nbytes() != self.nbytes:
             anchor = self.anchor() or Anchor(self._intact_window())
             placeholder = self.real_storage(0, self.nbytes, anchor)
-            if self.backing.on_gpu:
-                private.forbid_any_pointer(placeholder, _NO_ADDRESS)
             self._anchor = weakref.ref(anchor)
             self._placeholder = weakref.ref(placeholder)
+            self.forbid_const_pointers()
         shell = layout.over(placeholder)
         private.forbid_data_pointer(shell)
         return shell
+
+    def forbid_const_pointers(self) -> None:
+        """Only CUDA builds can. DDP and autograd ask for those of what may be a gradient, to compare them."""
+        if self.backing.on_gpu and self.label.kind in _LASTING and self._placeholder is not None:
+            if (placeholder := self._placeholder()) is not None:
+                private.forbid_any_pointer(placeholder, _NO_ADDRESS)
 
     def repoint(self, wrapper: Tensor, real: UntypedStorage) -> None:
         """Gives a wrapper a real address, which C++ code can see, until ``recall``."""

@@ -41,6 +41,9 @@ class Piece(NamedTuple):
     def buffer(self) -> memoryview:
         return self.region.buffer(self.offset, self.nbytes)
 
+    def show_to_forks(self, shown: bool) -> None:
+        self.region.show_to_forks(shown)
+
 
 class PinnedPool:
     """Its slabs are charged to ``host``. ``free_bytes`` counts pieces that a copy has yet to finish with."""
