@@ -19,6 +19,7 @@ H100 = {"link_gb_per_s": 50}
 SMALL_CARD = {"link_gb_per_s": 25, "memory_bytes": 24 * GIB}
 # Pinned memory is never touched here, so the machine need not have this much.
 HOST_BUDGET = "64GiB"
+ON_THE_CPU = {"update_on": "cpu"}
 COLUMNS = "step, s", "host, s", "link, s", "GPU, GiB", "up, B/p", "down, B/p", "events", "waits", "captures"
 LEGEND = """\
 Every figure is modelled, for one step: none is from a GPU. "host" is the process's CPU time. "link" is the
@@ -46,10 +47,12 @@ def run_side(name, engine, card, *, sizes=None, lora=False, host_gb_per_s=None, 
     return figures
 
 
+def bytes_over_the_link(figures):
+    return [figures[f"{way}_bytes"] + figures[f"pageable_{way}_bytes"] for way in ("uploads", "downloads")]
+
+
 def cells_of(figures, card):
-    up, down = (
-        figures[f"{way}_bytes"] + figures[f"pageable_{way}_bytes"] for way in ("uploads", "downloads")
-    )
+    up, down = bytes_over_the_link(figures)
     times = figures["step"], figures["host"], max(up, down) / (card["link_gb_per_s"] * 1e9)
     sizes = figures["peak"] / GIB, up / figures["parameters"], down / figures["parameters"]
     calls = (figures[name] for name in ("events_created", "stream_waits", "capture_queries"))
@@ -96,12 +99,31 @@ def small_card(args, lora=False):
     offloaded = run_side("FSDP2 with CPU offload", "fsdp", SMALL_CARD, **run)
     options = {"budget": {"cpu": HOST_BUDGET}} | dict(args.option)
     paged = run_side("torchspill", "paged", SMALL_CARD, **run, **options)
+    sides = [plain, offloaded, paged]
+    if not lora:
+        sides.append(
+            run_side("With the update on the CPU", "paged", SMALL_CARD, **run, **options | ON_THE_CPU)
+        )
     if paged and offloaded:
         print(f"Modelled step, to FSDP2's: {paged['step'] / offloaded['step']:.2f} times")
-    return [bool(plain and offloaded and paged)]  # There is no target but that each runs.
+    return [all(sides)]  # There is no target but that each runs.
 
 
-PARTS = {"large-card": large_card, "small-card": small_card, "lora": lambda args: small_card(args, lora=True)}
+def update_on_cpu(args):
+    begin_table("As the first, with the update on the CPU, and activations left on the GPU")
+    options = {"budget": {"cuda": "8GiB", "cpu": HOST_BUDGET}, "activations": False} | ON_THE_CPU
+    side = run_side("torchspill, 8 GiB", "paged", H100, host_gb_per_s=args.host_gb_per_s, **options)
+    moved = sum(bytes_over_the_link(side)) / side["parameters"] if side else float("nan")
+    print(f"Bytes over the link, a parameter: {moved:.1f}, at most 13: {'met' if moved <= 13 else 'MISSED'}")
+    return [moved <= 13]
+
+
+PARTS = {
+    "large-card": large_card,
+    "update-on-cpu": update_on_cpu,
+    "small-card": small_card,
+    "lora": lambda args: small_card(args, lora=True),
+}
 
 
 def option(text):

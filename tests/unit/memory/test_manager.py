@@ -216,6 +216,7 @@ def test_a_meta_model_is_paged_as_it_is_filled():
     ("options", "message"),
     [
         ({"eviction": "lru"}, "eviction must be"),
+        ({"update_on": "cuda"}, "update_on must be"),
         ({"placement": "gpu"}, "placement must be"),
         ({"placement": "cuda", "device": "cpu"}, "needs a GPU"),
         ({"device": "cuda:99"}, "GPU"),

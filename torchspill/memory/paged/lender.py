@@ -14,13 +14,13 @@ from torchspill.memory.options import Options
 from torchspill.memory.paged.deferral import Deferrals, DeferredOp
 from torchspill.memory.paged.norms import Norms
 from torchspill.memory.pager.allocator import Allocator
-from torchspill.memory.pager.pager import Pager
+from torchspill.memory.pager.gpu_pager import GpuPager
 from torchspill.memory.stateful.blocks import Mode, Place
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.disk import DiskTier
 
 
-class Lender(Pager):
+class Lender(GpuPager):
     """Nothing gets a storage's values before the ops that were deferred on it have run."""
 
     def __init__(self, options: Options, disk: DiskTier, allocator: Allocator) -> None:

@@ -16,18 +16,15 @@ from torch import Tensor, UntypedStorage
 from torchspill import _gpu, _libc
 from torchspill import _torch as private
 from torchspill._libc import PAGE
-from torchspill._sizes import KIB, MIB
+from torchspill._sizes import MIB
 from torchspill.errors import BudgetError, TorchspillError
 from torchspill.memory.options import Options
-from torchspill.memory.pager import shortage
 from torchspill.memory.pager.allocator import Allocator
 from torchspill.memory.pager.bundles import Bundles
 from torchspill.memory.pager.copier import Copier
 from torchspill.memory.pager.exclusion import Exclusion
 from torchspill.memory.pager.exposure import Exposure
 from torchspill.memory.pager.gpu import GpuCache
-from torchspill.memory.pager.gpu_room import GpuRoom
-from torchspill.memory.pager.handover import Handover
 from torchspill.memory.pager.host_room import HostRoom
 from torchspill.memory.pager.in_place import Activation, InPlace
 from torchspill.memory.pager.leases import Lease, Leases, Span
@@ -39,14 +36,11 @@ from torchspill.memory.stateful import Ledger
 from torchspill.memory.stateful.blocks import Backing, Block, Kind, Label, Mode, Place
 from torchspill.memory.stateful.storage import PagedStorage, empty_storage, lead_of
 from torchspill.memory.tiers.disk import DiskTier
-from torchspill.memory.tiers.pinned import PinnedPool
 
 _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
 _BLOCKS_IN_A_BUDGET = 16
 _SECONDS_BETWEEN_CHECKS_IN_PLACE = 0.01
-# Only what is in blocks can be updated on the CPU late, while the GPU is busy.
-_LARGEST_UPDATED_AT_ONCE = 256 * KIB
 ACTIVATION = Label(Kind.ACTIVATION, "the forward pass")
 _BORROWED = (
     "A tensor that borrows its memory, as torch.from_numpy's do, is being paged. It and the array will no "
@@ -84,7 +78,6 @@ class Pager:
         self._streams: set[_gpu.Stream] = set()
         self.leases = Leases(self.ram, self.forecast)
         self.timeline = Timeline(self.ram, self.leases, self.in_place.values(), self.storages)
-        self.handover: Handover | None = None
         self._copier = Copier(self.ram, self.leases)
         self._exposure = Exposure(self.ram, self.leases, self._copier)
         self._dead: deque[tuple[Backing, Hashable, list[Block]]] = deque()
@@ -93,8 +86,6 @@ class Pager:
         # The same lock, with no signal held back, which is enough for counting what is in place.
         self.counting = self._lock.without_holding_signals
         self._pid = os.getpid()
-        if options.gpu is not None:
-            self.serves(options.gpu)
 
     @property
     def in_own_process(self) -> bool:
@@ -108,29 +99,9 @@ class Pager:
             )
         return self._lock
 
-    # --- The GPU ---
-
     @property
     def gpu(self) -> GpuCache | None:
         return self.leases.gpu
-
-    def serves(self, device: torch.device) -> bool:
-        """Whether it can page a tensor on this device. It takes the first GPU that it is asked about."""
-        if self.gpu is None and _gpu.is_gpu(device) and not self.closed:
-            self.start_moving(private.CPU)
-            options, gpu = self.options, _gpu.Gpu(device)
-            room = GpuRoom(gpu, options.policy, options.gpu_budget)
-            self.ram.pinned = PinnedPool(self.ram.host, gpu, self.block_bytes)
-            self.leases.gpu = GpuCache(gpu, room, self.ram, self.forecast, self.ledger, options.eviction)
-            self.in_place[device] = InPlace(self.leases.gpu, self.ledger)
-            self.handover = Handover(self.ram, self.leases.gpu, self.leases)
-            if options.updates_on_the_cpu:
-                self._narrow(self.in_place[device], _LARGEST_UPDATED_AT_ONCE)
-                self._narrow(self.in_place[private.CPU], PAGE - 1)
-            self._room.note_gpu()
-            self.ram.limit = self._room.limit
-            shortage.listen(self, may_change_the_allocator=self.allocator.may_tune)
-        return self.already_serves(device)
 
     def already_serves(self, device: torch.device) -> bool:
         return device in self.in_place
@@ -138,30 +109,6 @@ class Pager:
     @property
     def pinned_bytes(self) -> int:
         return self.ram.pinned_bytes + (0 if self.gpu is None else self.gpu.pinned_bytes)
-
-    def relieve_gpu(self) -> bool:
-        """Evicts, after an out-of-memory error. False if nothing could go."""
-        return self.gpu is not None and self._relieve(self.gpu, None, is_retried=True)
-
-    def make_way(self, nbytes: int, *, is_retried: bool) -> bool:
-        """For a request that has failed on the current GPU, in any op on any thread."""
-        gpu = self.gpu
-        if gpu is None or self.closed or not gpu.gpu.is_current() or private.is_capturing():
-            return False
-        with self.exclusive():
-            self.tidy()
-            gpu.room.note_shortage()
-            is_possible = gpu.room.lacking_for(nbytes) <= gpu.room.used_bytes - gpu.pinned_bytes
-            return is_possible and self._relieve(gpu, nbytes, is_retried=is_retried)
-
-    def _relieve(self, gpu: GpuCache, nbytes: int | None, *, is_retried: bool) -> bool:
-        self.tidy()
-        before, in_place = gpu.gpu.usage().now, self.in_place[gpu.gpu.device]
-        self.start_moving(gpu.gpu.device)
-        if not gpu.relieve(nbytes, is_retried) and in_place.nbytes:
-            self._narrow(in_place, at_most=0)
-            gpu.relieve(nbytes, is_retried)
-        return gpu.gpu.usage().now < before
 
     def _free(self, backing: Backing, blocks: list[Block]) -> None:
         self._exposure.forget(backing)
@@ -219,11 +166,6 @@ class Pager:
         """Takes all but the small into blocks, as far as aliases allow."""
         if self.in_place[device].has_everything:
             self._narrow(self.in_place[device])
-
-    def expect(self, nbytes: int, device: torch.device) -> None:
-        """If all that is coming cannot stay in place, none of it is fetched only to be evicted again."""
-        if not self.in_place[device].has_room_for(nbytes):
-            self.start_moving(device)
 
     def move_everything(self) -> None:
         for in_place in self.in_place.values():
@@ -430,13 +372,6 @@ class Pager:
         """Makes a storage zeros again, by dropping its blocks' contents."""
         self._free(storage.backing, storage.blocks)
         self.leases.observe("free", dict.fromkeys(storage.blocks, Mode.FREE))
-
-    def hand_over(self, source: PagedStorage, target: PagedStorage, *, is_last_use: bool = False) -> None:
-        assert self.handover is not None
-        self.timeline.tick()
-        self._free(target.backing, target.blocks)
-        target.backing.norms = None
-        self.handover.run(source, target, is_last_use=is_last_use)
 
     def adopt(self, storage: UntypedStorage, label: Label) -> PagedStorage:
         """Takes an ordinary storage, to be paged once no other tensor shares it."""

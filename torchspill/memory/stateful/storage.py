@@ -3,7 +3,7 @@
 Note [Where the values are]
 A PagedStorage stands for one torch storage, and all of its views share it. Its ``place`` is one of:
 
-- IN_PLACE, in the ordinary storage that it came in, while everything fits. See Note [In place].
+- IN_PLACE, in the ordinary storage that it came in, if all fits or it is small. See Note [In place].
 - SHARED, in an ordinary storage, while an unpaged tensor or array shares the bytes. Copying them into blocks
   would silently break that aliasing, and would free nothing. They are paged when the last alias goes.
 - BLOCKS. Each block is FREE (never written: zeros), on disk, or in memory. A block in memory is *dirty* when
@@ -330,9 +330,9 @@ class PagedStorage(Generic[Owner]):
 
     def forbid_const_pointers(self) -> None:
         """Only CUDA builds can. DDP and autograd ask for those of what may be a gradient, to compare them."""
-        if self.backing.on_gpu and self.label.kind in _LASTING and self._placeholder is not None:
-            if (placeholder := self._placeholder()) is not None:
-                private.forbid_any_pointer(placeholder, _NO_ADDRESS)
+        is_guarded = self.backing.on_gpu and self.label.kind in _LASTING
+        if is_guarded and self._placeholder is not None and (placeholder := self._placeholder()) is not None:
+            private.forbid_any_pointer(placeholder, _NO_ADDRESS)
 
     def repoint(self, wrapper: Tensor, real: UntypedStorage) -> None:
         """Gives a wrapper a real address, which C++ code can see, until ``recall``."""
