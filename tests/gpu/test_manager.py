@@ -254,3 +254,11 @@ def test_saving_what_all_fits_gives_the_cpus_tensors_and_moves_nothing(tmp_path)
     model, manager = assert_matches(lambda: Language("gpt2"), program, "auto", check=lambda _: None)
     assert all(tensor.is_cpu for tensor in torch.load(tmp_path / "state.pt", weights_only=True).values())
     assert all(map(inside.is_in_place, model.parameters())) and manager.stats().bytes_downloaded == 0
+
+
+def test_a_save_sees_what_an_alias_has_written_since_the_last(tmp_path):
+    torchspill.manage(model := nn.Linear(96, 96), device=DEVICE)
+    for value in (1, 2):
+        torch.from_dlpack(model.weight.detach()).fill_(value)
+        torch.save(model.state_dict(), tmp_path / "state.pt")
+        assert (torch.load(tmp_path / "state.pt", weights_only=True)["weight"] == value).all()

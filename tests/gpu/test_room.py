@@ -1,6 +1,8 @@
 """A GPU that runs short of memory. torch takes it 20 MiB at a time, so the model here is a larger one."""
 
 import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 import torchspill
 
 from devices import DEVICE, room_for
-from support import MIB, assert_same_bits, python, result_of
+from support import MIB, assert_same_bits, paged, python, result_of
 from support.models import MLP
 from support.training import OPTIMIZERS, train
 
@@ -128,6 +130,36 @@ def test_what_a_model_took_before_it_was_managed_is_not_held_against_it():
         before = torch.cuda.memory_reserved()
         manager = torchspill.manage(MLP(2048, 8).to(DEVICE), "32MiB")
     assert manager.stats().gpu_overhead_bytes - before < 32 * MIB
+
+
+def test_two_managers_on_two_threads_may_both_run_short():
+    def run(tensor):
+        for _ in range(3):
+            with pytest.raises(torch.OutOfMemoryError):
+                tensor.repeat(1 << 16)
+
+    managers = [torchspill.Manager("1MiB", device=DEVICE) for _ in range(2)]
+    tensors = [paged(manager, torch.ones(1 << 14, device=DEVICE)) for manager in managers]
+    with room_for(100 * MIB), ThreadPoolExecutor(2) as threads:
+        assert len(list(threads.map(run, tensors, timeout=60))) == 2
+
+
+def test_ctrl_c_while_room_is_being_made_is_not_lost(monkeypatch):
+    with room_for(200 * MIB):
+        manager = torchspill.manage(model := large(), device=DEVICE)
+        train(model, optimizers := OPTIMIZERS["sgd"](model.parameters()), steps=2)
+        capacity, signals = torch.cuda.mem_get_info, [signal.SIGINT]
+
+        def interrupted(device):
+            if signals:
+                signal.raise_signal(signals.pop())
+            return capacity(device)
+
+        monkeypatch.setattr(torch.cuda, "mem_get_info", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            take(150)
+            train(model, optimizers, steps=1)
+    assert manager.stats().bytes_downloaded
 
 
 SHORTAGE = """

@@ -144,3 +144,30 @@ def test_the_report_suggests_updating_on_the_cpu_when_the_link_is_busy():
         print(json.dumps([is_advised(1e-6), is_advised(1e3), is_advised(1e-6, update_on="cpu")]))
     """
     assert result_of(python(program)) == [True, False, False]
+
+
+def test_a_model_that_leaves_the_gpu_leaves_its_graph_the_weights():
+    def program(model):
+        x = torch.ones(4, 96, device=DEVICE, requires_grad=True)
+        loss = model.requires_grad_(False)(x).sum()
+        ballast = [model[0].weight.clone() for _ in range(12)]  # The budget is passed.
+        weights = [parameter.tolist() for parameter in model.cpu().parameters()]
+        loss.backward()
+        return x.grad, weights, len(ballast)
+
+    def check(manager):
+        assert manager.stats().bytes_downloaded
+
+    assert_matches(MLP, program, "512KiB", check)
+
+
+def test_a_copy_from_memory_that_came_from_the_gpu_is_over_before_that_is_written():
+    manager = torchspill.manage(model := MLP(), "128KiB", device=DEVICE)
+    train(model, "sgd", steps=2)
+    weights = [layer.weight.detach() for layer in [*model.cpu()][::2]]
+    expected, copies = [torch.tensor(weight.tolist()) for weight in weights], []
+    for weight in weights:
+        copies.append(torch.empty(weight.shape, device=DEVICE).copy_(weight, non_blocking=True))
+        weight.add_(1).tolist()
+    assert_same_bits(copies, expected)
+    assert manager.stats().bytes_downloaded

@@ -186,10 +186,52 @@ def test_after_an_error_in_the_step_training_goes_on():
             optimizers[0].step()
         inner.fails = False
         optimizers[0].zero_grad(set_to_none=False)
-        model(torch.ones(96, device=DEVICE))
         return history + train(model, optimizers, steps=2)
 
     assert_matches(MLP, lambda parameters: [Failing(parameters, momentum=0.9)], program)
+
+
+def test_hooks_see_the_weights_on_the_gpu():
+    torchspill.manage(model := MLP(), BUDGET, device=DEVICE, update_on="cpu")
+    optimizer, views, seen = optim.SGD(model.parameters(), 1.0), model.state_dict(), set()
+    optimizer.register_step_pre_hook(lambda *_: seen.add(model[0].weight.device))
+    optimizer.register_step_post_hook(lambda *_: [view.clamp_(-0.01, 0.01) for view in views.values()])
+    train(model, [optimizer], steps=2)
+    assert seen == {DEVICE} and max(p.abs().max() for p in model.parameters()) <= 0.01
+
+
+def test_an_optimizer_may_zero_its_gradients():
+    class Zeroing(optim.SGD):
+        def step(self):
+            super().step()
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad.data.zero_()
+
+    torchspill.manage(model := MLP(), BUDGET, device=DEVICE, update_on="cpu")
+    model.loss().backward()
+    Zeroing(model.parameters()).step()
+    assert not any(parameter.grad.any() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("when", ["built", "stepped"])
+@pytest.mark.parametrize("where", ["state", "attribute"])
+def test_an_optimizer_that_keeps_views_of_its_parameters_is_refused(when, where):
+    class Viewing(optim.SGD):
+        def view(self):
+            weight = self.param_groups[0]["params"][0]
+            table = self.state[weight] if where == "state" else vars(self)
+            return table.setdefault("flat", weight.detach().view(-1))
+
+        def step(self):
+            self.view().mul_(0.5)
+
+    torchspill.manage(model := MLP(), BUDGET, device=DEVICE, update_on="cpu")
+    optimizer = Viewing(model.parameters())
+    if when == "built":
+        optimizer.view()
+    with pytest.raises(ValueError, match="keeps a view of a parameter"):
+        train(model, [optimizer], steps=1)
+    assert model[0].weight.is_cuda
 
 
 @pytest.mark.parametrize("how", ["state dict", "checkpoint"])

@@ -94,6 +94,7 @@ from torchspill._torch.patches import (
     accept_in_foreach,
     accept_in_make_fx,
     around_custom_backward,
+    around_step,
     before_saved_tensor_hooks_are_forbidden,
     before_to_dlpack,
     intercept_for_wrappers,

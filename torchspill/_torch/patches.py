@@ -70,6 +70,22 @@ def around_custom_backward(around: Callable[..., Any]) -> None:
         setattr(node_class, name, wrapped(vars(node_class)[name]))
 
 
+def around_step(optimizer: torch.optim.Optimizer, around: Callable[..., Any]) -> None:
+    """Inside its hooks, its class's step runs as ``around(step, *args)``, from the one that has begun on.
+
+    No hook runs when a step raises.
+    """
+    hooked = torch.optim.Optimizer.profile_hook_step(print).__code__
+    for cls in type(optimizer).__mro__:
+        function = vars(cls).get("step")
+        while function is not None and getattr(function, "__code__", None) is not hooked:
+            function = getattr(function, "__wrapped__", None)
+        if function is not None:
+            cell = function.__closure__[hooked.co_freevars.index("func")]
+            if getattr(cell.cell_contents, "func", None) is not around:
+                cell.cell_contents = functools.partial(around, cell.cell_contents)
+
+
 def before_to_dlpack(convert: Callable[[Any], Any]) -> None:
     """It reads the address in C++, with no hook. So it is replaced, in each module that has imported it."""
     original = C._to_dlpack

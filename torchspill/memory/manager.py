@@ -153,7 +153,6 @@ class Manager:
         With ``discard``, the values are dropped instead, and using such a tensor is an error.
         """
         pager = self._pager
-        self._tracker.host_updates.end_steps()
         with pager.exclusive():
             if pager.closed:
                 return

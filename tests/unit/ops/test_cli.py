@@ -21,10 +21,10 @@ def test_what_build_leaves_serves_without_a_compiler(capsys, monkeypatch):
     assert main(["build"]) == 0
     assert [Path(line.partition(": ")[2]).is_file() for line in capsys.readouterr().out.splitlines()] == [
         True
-    ] * 5
+    ] * 6
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert main(["doctor"]) == 0
-    assert len(re.findall(r"\w +built\n", capsys.readouterr().out)) == 5
+    assert len(re.findall(r"\w +built\n", capsys.readouterr().out)) == 6
 
 
 def test_failures_are_reported_and_set_the_status(capsys, monkeypatch, tmp_path):

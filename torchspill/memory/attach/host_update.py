@@ -6,21 +6,24 @@ pass first needs it, while the GPU is still busy with the layers before.
 """
 
 import functools
-from collections import deque
-from collections.abc import Callable, Iterator
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from torchspill import _torch as private
-from torchspill.errors import OptionError
+from torchspill.errors import OptionError, TorchspillError
 from torchspill.memory.attach.changes import fingerprint_of_state
 from torchspill.memory.attach.optimizer_state import state_tensors
 from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.parameter import PagedParameter
 from torchspill.memory.paged.tensor import PagedTensor
+from torchspill.memory.stateful.blocks import Kind
 from torchspill.memory.stateful.layout import Layout
 
 # What GradScaler leaves on a fused optimizer, which would copy them to the CPU and not wait.
@@ -28,68 +31,131 @@ _SCALERS_ATTRIBUTES = ("grad_scale", "found_inf")
 
 
 class _Away(NamedTuple):
-    """A parameter that is on the CPU, and an object that has what it was."""
+    """A parameter that is on the CPU, an object that has what it was, and what both began with."""
 
     parameter: Tensor
     on_gpu: Tensor
+    version: int
+    storage: weakref.ref[UntypedStorage]
 
 
-class HostUpdates:
-    """Steps may be nested, as when one optimizer wraps another. The outermost brings everything back."""
+class _Announced(threading.local):
+    """Whose step is about to run, and for each manager, which parameters it pages."""
 
-    def __init__(self, pages: Callable[[Tensor], bool]) -> None:
-        self._pages = pages
-        self._away: deque[_Away] = deque()
-        self._running: list[int] = []
+    optimizer: weakref.ref[Optimizer] | None = None
+    tests: tuple[Callable[[Tensor], bool], ...] = ()
 
-    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Returns other arguments for the step, or None. A closure computes on the GPU, before the update."""
-        if not (self._running or any(map(self._is_to_leave, _parameters_of(optimizer)))):
-            return None
+
+_announced = _Announced()
+
+
+def announce(optimizer: Optimizer, pages: Callable[[Tensor], bool]) -> None:
+    """From the hook before its step."""
+    if any(_is_to_leave(parameter, pages) for parameter in _parameters_of(optimizer)):
         _check_options(optimizer)
-        self._running.append(id(optimizer))
-        if callable(closure := kwargs.get("closure")):
-            return args, kwargs | {"closure": functools.partial(self._call, optimizer, closure)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], functools.partial(self._call, optimizer, args[1]), *args[2:]), kwargs
-        self._leave_the_gpu(optimizer)
-        return None
+        private.around_step(optimizer, _step)
+        earlier = _announced.tests if _announced.optimizer and _announced.optimizer() is optimizer else ()
+        _announced.optimizer, _announced.tests = weakref.ref(optimizer), (*earlier, pages)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        if self._running and self._running[-1] == id(optimizer):
-            self._running.pop()
-            if not self._running:
-                _come_back(self._away, with_gradients=False)
 
-    def end_steps(self) -> None:
-        """For those that an exception cut short. The program has seen the CPU's gradients since."""
-        self._running.clear()
-        if self._away:
-            _come_back(self._away, with_gradients=True)
+def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or not (_announced.optimizer and _announced.optimizer() is optimizer):
+        return step(optimizer, *args, **kwargs)
+    trip = _Trip(optimizer, _announced.tests)
+    _announced.optimizer, _announced.tests = None, ()
+    try:
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = functools.partial(trip.call, kwargs["closure"])
+        elif args and callable(args[0]):
+            args = (functools.partial(trip.call, args[0]), *args[1:])
+        else:
+            trip.leave()
+        result = step(optimizer, *args, **kwargs)
+    finally:
+        held = trip.come_back()
+    trip.check(held)
+    return result
 
-    def _call(self, optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        running = self._running.copy()
-        self.end_steps()
+
+class _Trip:
+    """One step's parameters. A step inside it, as of a wrapped optimizer, finds them gone already."""
+
+    def __init__(self, optimizer: Optimizer, tests: Sequence[Callable[[Tensor], bool]]) -> None:
+        self._optimizer = optimizer
+        self._pages = lambda parameter: any(pages(parameter) for pages in tests)
+        self._away: list[_Away] = []
+        self._is_aliased = False
+
+    def call(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A closure computes on the GPU, and comes before the update."""
+        self.come_back()
         result = closure(*args, **kwargs)
-        self._running[:] = running
-        self._leave_the_gpu(optimizer)
+        self.leave()
         return result
 
-    def _is_to_leave(self, parameter: Tensor) -> bool:
-        is_trained = parameter.requires_grad or parameter.grad is not None
-        return is_trained and not parameter.is_cpu and self._pages(parameter)
+    @torch.no_grad()
+    def leave(self) -> None:
+        _move_state(self._optimizer, self._pages)
+        torch.clear_autocast_cache()  # torch will not exchange a tensor that it refers to.
+        for parameter in _parameters_of(self._optimizer):
+            if _is_to_leave(parameter, self._pages):
+                twin, local = _twin_of(parameter), private.local_part(parameter)
+                storage = weakref.ref(private.own_storage(private.local_part(twin)))
+                with storage_of(local).pager.exclusive():  # No signal comes between these.
+                    self._away.append(_Away(parameter, twin, private.version(local), storage))
+                    _exchange(parameter, twin)
 
     @torch.no_grad()
-    def _leave_the_gpu(self, optimizer: Optimizer) -> None:
-        _move_state(optimizer, self._pages)
-        torch.clear_autocast_cache()  # torch will not exchange a tensor that it refers to.
-        for parameter in filter(self._is_to_leave, _parameters_of(optimizer)):
-            twin = _twin_of(parameter)
-            with storage_of(
-                private.local_part(parameter)
-            ).pager.exclusive():  # No signal comes between these.
-                _exchange(parameter, twin)
-                self._away.append(_Away(parameter, twin))
+    def come_back(self) -> list[weakref.ref[UntypedStorage]]:
+        """Returns the copies' storages, which should now go."""
+        away, self._away = self._away, []
+        if not away:
+            return []
+        with storage_of(private.local_part(away[0].on_gpu)).pager.exclusive():  # A signal waits for them all.
+            for parameter, other, _, _ in away:
+                _exchange(parameter, other)
+            parts = [(private.local_part(ours), private.local_part(twin)) for ours, twin, _, _ in away]
+            self._is_aliased |= any(
+                private.version(ours) != each.version for (ours, _), each in zip(parts, away, strict=True)
+            )
+            try:
+                for parameter, twin, _, _ in away:
+                    self._copy_back(parameter, twin)
+            except TorchspillError as error:
+                error.args = (f"{error} The optimizer's step had reached only some of the weights.",)
+                raise
+        return [
+            each.storage
+            for (_, twin), each in zip(parts, away, strict=True)
+            if private.own_storage(twin) is each.storage()
+        ]
+
+    def _copy_back(self, parameter: Tensor, twin: Tensor) -> None:
+        private.local_part(parameter).copy_(private.local_part(twin))
+        # What torch's own optimizers leave in a gradient is of no use to anyone.
+        may_be_changed = not type(self._optimizer).__module__.startswith("torch.optim.")
+        if twin.grad is None:
+            parameter.grad = None
+        elif may_be_changed and parameter.grad is not None:
+            private.local_part(parameter.grad).copy_(private.local_part(twin.grad))
+
+    def check(self, copies: list[weakref.ref[UntypedStorage]]) -> None:
+        if any(copy() is not None for copy in copies):
+            gc.collect()
+        if self._is_aliased or any(copy() is not None for copy in copies):
+            raise _keeps_a_view(self._optimizer)
+
+
+def _keeps_a_view(optimizer: Optimizer) -> OptionError:
+    return OptionError(
+        f"{type(optimizer).__name__} keeps a view of a parameter beyond one step, and what it writes there "
+        'would be lost, as each step has new copies on the CPU. Leave out update_on="cpu".'
+    )
+
+
+def _is_to_leave(parameter: Tensor, pages: Callable[[Tensor], bool]) -> bool:
+    is_trained = parameter.requires_grad or parameter.grad is not None
+    return is_trained and not parameter.is_cpu and pages(parameter)
 
 
 def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -118,26 +184,14 @@ def _exchange(parameter: Tensor, other: Tensor) -> None:
         private.set_local_part(other, ours)
 
 
-@torch.no_grad()
-def _come_back(away: deque[_Away], *, with_gradients: bool) -> None:
-    """After an error, it goes on from the parameter that failed."""
-    while away:
-        parameter, on_gpu = away[0]
-        private.local_part(on_gpu).copy_(private.local_part(parameter))
-        if parameter.grad is None:
-            on_gpu.grad = None
-        elif with_gradients and on_gpu.grad is not None:
-            private.local_part(on_gpu.grad).copy_(private.local_part(parameter.grad))
-        with storage_of(private.local_part(on_gpu)).pager.exclusive():
-            _exchange(*away.popleft())
-
-
 def _move_state(optimizer: Optimizer, pages: Callable[[Tensor], bool]) -> None:
     """State that was loaded, or made with the optimizer, is on its parameters' device."""
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, Tensor) and isinstance(state, dict) and pages(parameter):
             for key, value in state.items():
                 if isinstance(value, Tensor) and not value.is_cpu:
+                    if isinstance(value, PagedTensor) and storage_of(value).label.kind is Kind.PARAMETER:
+                        raise _keeps_a_view(optimizer)
                     state[key] = value.to(private.CPU)
     if fingerprint_of_state(optimizer) is None:  # Some of it is nested.
         for _, _, tensor in state_tensors(optimizer, pages):

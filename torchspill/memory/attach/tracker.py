@@ -4,19 +4,17 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchspill import _torch as private
 from torchspill.errors import TorchspillError
-from torchspill.memory.attach import hooks
+from torchspill.memory.attach import hooks, host_update
 from torchspill.memory.attach.activations import Activations
 from torchspill.memory.attach.adoption import Adopter, refuse_scripted
 from torchspill.memory.attach.changes import ModelAsWalked
 from torchspill.memory.attach.compiled import prepare_if_compiled
-from torchspill.memory.attach.host_update import HostUpdates
 from torchspill.memory.attach.sharding import Shard
 from torchspill.memory.attach.swapping import can_swap
 from torchspill.memory.paged.lender import Lender
@@ -44,7 +42,6 @@ class Tracker:
         self._pager = pager
         self._activations = Activations(pager) if activations else None
         self._calls = _Calls()
-        self.host_updates = HostUpdates(self.adopter.pages)
         self._walked: dict[int, tuple[weakref.ref[nn.Module], ModelAsWalked]] = {}
         # What holds a parameter that was stepped so is the optimizer's hook, and not a graph yet to be run.
         self._stepped_in_backward = False
@@ -93,7 +90,6 @@ class Tracker:
 
     @private.never_compiled
     def _begin_forward(self, module: nn.Module) -> None:
-        self.host_updates.end_steps()
         with self._pager.exclusive():
             self._roots[id(module)] = module
             rename, self.names_are_partial = self.names_are_partial, False
@@ -129,23 +125,9 @@ class Tracker:
             self._activations.stop()
 
     @private.never_compiled
-    def before_step(
-        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Returns other arguments for the step, or None."""
-        if self._pager.in_own_process:
-            self._around_step(optimizer, after=False)
-            if self._pager.options.updates_on_the_cpu:
-                return self.host_updates.before_step(optimizer, args, kwargs)
-        return None
-
-    @private.never_compiled
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._pager.in_own_process:
-            self.host_updates.after_step(optimizer)
-            self._around_step(optimizer, after=True)
-
-    def _around_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None:
+    def around_optimizer_step(self, optimizer: torch.optim.Optimizer, *, after: bool) -> None:
+        if not self._pager.in_own_process:
+            return
         self._pager.in_forward = False  # Ctrl-C skips after_forward.
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with self._pager.exclusive():
@@ -166,6 +148,8 @@ class Tracker:
                     )
                 self._pager.deferrals.note_step(id(optimizer))
                 self.habits.note_step(optimizer)
+                if self._pager.options.updates_on_the_cpu:
+                    host_update.announce(optimizer, self.adopter.pages)
             self.adopter.adopt_optimizer(optimizer)
             self.adopter.adopt_aliases()
             self._pager.page_all_unshared()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchspill import _gpu
 from torchspill import _torch as private
+from torchspill.errors import TorchspillError
 from torchspill.memory.paged.kernels import Operand
 from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.op_facts import Call
@@ -66,9 +67,13 @@ def copy(target: Tensor, source: Tensor) -> bool:
         if not (_is_whole(to, layout) and _is_whole(origin, layout)):
             return False
         to.pager.note_write(to)
-        to.pager.deferrals.hand_over(
-            Operand(target, to, layout, Mode.OVERWRITE), Operand(source, origin, layout, Mode.READ)
-        )
+        try:
+            to.pager.deferrals.hand_over(
+                Operand(target, to, layout, Mode.OVERWRITE), Operand(source, origin, layout, Mode.READ)
+            )
+        except TorchspillError as error:
+            error.args = (f"{error} copy_ may have cleared part of the {to.label}, so run it again.",)
+            raise
     return True
 
 
@@ -78,16 +83,20 @@ def _is_whole(storage: PagedStorage, layout: Layout) -> bool:
 
 
 def blocking_where_needed(call: Call, operands: Sequence[Operand]) -> Call:
-    """A copy into the host that went on after its op could find that memory paged out, or being paged.
+    """A copy that went on after its op could find its host memory paged out, or being paged.
 
     From pageable memory CUDA has taken the bytes by the time that it returns, and frames are ordered.
     """
-    if call.facts.written:
-        is_safe = all(operand.storage.on_gpu for operand in operands if operand.mode is not Mode.READ)
-    else:
-        is_safe = (call.kwargs.get("device") or private.CPU).type != "cpu"
-    return (
-        call
-        if is_safe
-        else call.with_arguments(lambda name, value: False if name == "non_blocking" else value)
-    )
+    makes_a_cpu_tensor = not call.facts.written and not _gpu.is_gpu(call.kwargs.get("device") or private.CPU)
+    if makes_a_cpu_tensor or any(
+        mode is not Mode.READ or _may_be_pinned(storage)
+        for _, storage, _, mode in operands
+        if not storage.on_gpu
+    ):
+        return call.with_arguments(lambda name, value: False if name == "non_blocking" else value)
+    return call
+
+
+def _may_be_pinned(storage: PagedStorage) -> bool:
+    """By the memory that a handover gave it, or will."""
+    return storage.last_deferred() is not None or any(block.pieces for block in storage.blocks)

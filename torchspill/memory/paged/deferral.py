@@ -87,7 +87,7 @@ class DeferredOp:
         self.operands, self.earlier, self.result = [], [], None
 
     def _is_last_use_of(self, source: PagedStorage) -> bool:
-        if (following := self.next and self.next()) is None:
+        if (following := None if self.next is None else self.next()) is None:
             return not source.has_wrappers()
         return following.is_a_handover and following.storages()[0] is source
 

@@ -33,6 +33,7 @@ class _HeldSignals:
         self._handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
         # Not their frames, whose tensors would keep blocks pinned.
         self._pending: list[int] = []
+        self.interrupts: list[BaseException] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C is not held, so that a hung disk cannot make the program deaf.
@@ -64,6 +65,8 @@ class _HeldSignals:
             self.deliver()
 
     def deliver(self) -> None:
+        if self.interrupts:
+            raise self.interrupts.pop(0)
         while self._pending:
             number = self._pending.pop(0)
             with private.as_the_caller():
@@ -89,6 +92,11 @@ def deliver_signals() -> None:
     """For long work under the lock, at a point where everything is in order."""
     if _on_main_thread():
         _held.deliver()
+
+
+def raise_later(interrupt: BaseException) -> None:
+    """What a handler raised where it could not be passed on comes when the main thread next leaves a lock."""
+    _held.interrupts.append(interrupt.with_traceback(None))
 
 
 def note_progress() -> None:

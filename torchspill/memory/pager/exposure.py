@@ -87,7 +87,7 @@ class Exposure:
         """Of a storage that stays in place on a GPU: a copy on disk or, if that is full, in RAM."""
         assert storage.ordinary is not None and storage.reals is not None
         backing, nbytes = storage.backing, storage.nbytes
-        if backing in self._host_copies and storage.is_as_shown and not storage.is_aliased():
+        if backing in self._host_copies and storage.is_as_shown:
             return self._host_copies[backing]
         try:
             copy = self._written_to_disk(storage.ordinary, backing)
@@ -95,7 +95,7 @@ class Exposure:
             copy = self._host_copies.get(backing) or UntypedStorage(nbytes, device=private.CPU)
             copy.copy_(storage.ordinary)
         storage.reals.clear()  # So that the next op is noticed.
-        storage.is_as_shown, self._host_copies[backing] = True, copy
+        storage.is_as_shown, self._host_copies[backing] = not storage.is_aliased(), copy
         return copy
 
     def _written_to_disk(self, values: UntypedStorage, backing: Backing) -> UntypedStorage:

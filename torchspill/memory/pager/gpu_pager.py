@@ -20,6 +20,7 @@ from torchspill.memory.tiers.pinned import PinnedPool
 
 # Only what is in blocks can be updated on the CPU late, while the GPU is busy.
 _LARGEST_UPDATED_AT_ONCE = 256 * KIB
+_SECONDS_TO_WAIT_FOR_THE_LOCK = 0.25
 
 
 class GpuPager(Pager):
@@ -70,11 +71,17 @@ class GpuPager(Pager):
         gpu = self.gpu
         if gpu is None or self.closed or not gpu.gpu.is_current() or private.is_capturing():
             return False
-        with self.exclusive():
-            self.tidy()
-            gpu.room.note_shortage()
-            is_possible = gpu.room.lacking_for(nbytes) <= gpu.room.used_bytes - gpu.pinned_bytes
-            return is_possible and self._relieve(gpu, nbytes, is_retried=is_retried)
+        # The thread that has the lock may be waiting for one that this thread holds.
+        if not self.counting.acquire(timeout=_SECONDS_TO_WAIT_FOR_THE_LOCK):
+            return False
+        try:
+            with self.exclusive():
+                self.tidy()
+                gpu.room.note_shortage()
+                is_possible = gpu.room.lacking_for(nbytes) <= gpu.room.used_bytes - gpu.pinned_bytes
+                return is_possible and self._relieve(gpu, nbytes, is_retried=is_retried)
+        finally:
+            self.counting.release()
 
     def _relieve(self, gpu: GpuCache, nbytes: int | None, *, is_retried: bool) -> bool:
         self.tidy()

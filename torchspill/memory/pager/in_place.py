@@ -208,7 +208,18 @@ class InPlace:
 class Activation:
     """What autograd has saved of one storage. Once that is paged, ``tensors`` keep only their versions."""
 
-    __slots__ = ("__weakref__", "_count", "_key", "base", "layouts", "nbytes", "owner", "storage", "tensors")
+    __slots__ = (
+        "__weakref__",
+        "_anchor",
+        "_count",
+        "_key",
+        "base",
+        "layouts",
+        "nbytes",
+        "owner",
+        "storage",
+        "tensors",
+    )
 
     def __init__(self, count: InPlace, key: tuple[int, int] | None, tensor: Tensor) -> None:
         self._count = count
@@ -231,7 +242,8 @@ class Activation:
 
     def hand_to(self, storage: PagedStorage) -> None:
         self.layouts = [Layout.of(tensor) for tensor in self.tensors]
-        self.storage = storage
+        # With the anchor, as a wrapper would have it, or the values could be taken for dead.
+        self.storage, self._anchor = storage, storage.anchor()
         for tensor in self.tensors:
             private.set_data(tensor, torch.empty(0, device=tensor.device))
         self.uncount()

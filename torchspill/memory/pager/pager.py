@@ -229,7 +229,7 @@ class Pager:
         backing = storage.backing
         if backing.place is Place.IN_PLACE:
             self.in_place[backing.device].remove(storage)
-        if backing.label.role is not None:
+        if backing.label.role is not None or backing.on_gpu:
             self._dead.append((backing, backing.label.role, storage.blocks))
         storage.drop()
 
@@ -242,8 +242,8 @@ class Pager:
         while self._dead:
             backing, role, blocks = self._dead.popleft()
             self.forecast.roles.forget(role)
+            self._free(backing, blocks)
             if blocks:
-                self._free(backing, blocks)
                 # Scheduling deaths keeps what is about to die from being written out first.
                 self.leases.observe("free", dict.fromkeys(blocks, Mode.FREE))
 

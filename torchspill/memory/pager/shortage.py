@@ -10,6 +10,7 @@ from typing import Protocol
 
 from torchspill import _gpu
 from torchspill.errors import BuildError
+from torchspill.memory.pager.exclusion import raise_later
 from torchspill.ops.retry import MakeRoom, RetryBuilder
 from torchspill.ops.toolchain import REFERENCE, chosen_kernels
 
@@ -48,9 +49,14 @@ def _make_way(nbytes: int, is_retried: bool) -> bool:
     if _thread.is_excused:
         return False
     # The caller is C++, to which nothing can be raised. A disk's error will come again.
-    with excused(), contextlib.suppress(BaseException):
-        return any(listener.make_way(nbytes, is_retried=is_retried) for listener in list(_listeners))
-    return False
+    try:
+        with excused():
+            return any(listener.make_way(nbytes, is_retried=is_retried) for listener in list(_listeners))
+    except Exception:
+        return False
+    except BaseException as interrupt:
+        raise_later(interrupt)
+        return True
 
 
 _callback = MakeRoom(functools.partial(_make_way, is_retried=True))

@@ -131,7 +131,7 @@ class PagedStorage(Generic[Owner]):
     def leave_place(self) -> None:
         assert self.reals is not None
         self.reals.clear()
-        self.backing.place, self.reals = Place.SHARED, None
+        self.backing.place, self.reals, self.is_as_shown = Place.SHARED, None, False
 
     def move_to_blocks(self, blocks: list[Block]) -> None:
         self.backing.place, self.blocks, self.ordinary = Place.BLOCKS, blocks, None
