@@ -14,7 +14,7 @@ from on_gpu.llama import FULL, WARM_UP, Loop, built, offloaded_by_fsdp
 
 import stand_in
 
-STEPS = 3
+STEPS = 9
 
 
 def with_lora(model):
