@@ -146,7 +146,8 @@ class Pager:
             if (storage := self._find(ordinary)) is None:
                 storage = PagedStorage(self, self._forget, Backing(label, nbytes, 0, device), ordinary)
                 self.storages.add(storage)
-                self._note_home(storage)
+                if storage.backing.on_gpu:
+                    self._note_home(storage)
                 in_place.add(storage)
                 storage.cache(tensor)
             return storage
@@ -242,7 +243,8 @@ class Pager:
         while self._dead:
             backing, role, blocks = self._dead.popleft()
             self.forecast.roles.forget(role)
-            self._free(backing, blocks)
+            if blocks or backing.on_gpu:
+                self._free(backing, blocks)
             if blocks:
                 # Scheduling deaths keeps what is about to die from being written out first.
                 self.leases.observe("free", dict.fromkeys(blocks, Mode.FREE))
@@ -393,12 +395,12 @@ class Pager:
         return self.in_place[ordinary.device].find(ordinary) or self.shared.find(ordinary)
 
     def _share(self, storage: PagedStorage) -> None:
-        self._note_home(storage)
+        if storage.backing.on_gpu:
+            self._note_home(storage)
         self.shared.add(storage)
 
     def _note_home(self, storage: PagedStorage) -> None:
-        if (backing := storage.backing).on_gpu:
-            backing.home = backing.stream = _gpu.current_stream(backing.device)
+        storage.backing.home = storage.backing.stream = _gpu.current_stream(storage.backing.device)
 
     def relabel(self, storage: PagedStorage, label: Label) -> None:
         self.forecast.roles.assign(storage, label)

@@ -323,7 +323,8 @@ class PagedStorage(Generic[Owner]):
             placeholder = self.real_storage(0, self.nbytes, anchor)
             self._anchor = weakref.ref(anchor)
             self._placeholder = weakref.ref(placeholder)
-            self.forbid_const_pointers()
+            if self.backing.on_gpu:
+                self.forbid_const_pointers()
         shell = layout.over(placeholder)
         private.forbid_data_pointer(shell)
         return shell
