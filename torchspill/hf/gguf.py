@@ -11,13 +11,10 @@ from torch import Tensor
 from torchspill._progress import with_progress
 from torchspill.errors import FormatError
 from torchspill.hf.gguf_settings import ROTARY_TENSORS, Settings
-from torchspill.hf.weights import blank_tensor
-from torchspill.memory.paged.lender import Lender
+from torchspill.hf.weights import WeightFiles
 from torchspill.quant import QTensor, load_gguf
 from torchspill.quant.blocks import are_finite
-from torchspill.quant.files.gguf_load import drop_pages
 from torchspill.quant.formats import stored_format
-from torchspill.quant.pieces import pieces
 
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -29,12 +26,11 @@ _BLOCK_LAYERS = {
     **{f"attn_{which}_norm": f"self_attn.{which}_norm" for which in "qk"},
     **{f"ffn_{which}": f"mlp.{which}_proj" for which in ("gate", "up", "down")},
 }
-_ELEMENTS_AT_ONCE = 1 << 22
 
 
 class GGUFModel:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, files: WeightFiles) -> None:
+        self.path, self._file = path, files.open(path)
         self._tensors, self._metadata = load_gguf(path)
         self._architecture = str(self._metadata.get("general.architecture"))
         if self._architecture not in _CLASSES:
@@ -69,7 +65,7 @@ class GGUFModel:
             )
         return config
 
-    def read_weights(self, pager: Lender, config: Any) -> dict[str, Tensor]:
+    def read_weights(self, config: Any) -> dict[str, Tensor]:
         """Paged copies, under transformers' names."""
         weights = {}
         for name, renamed in with_progress("loading", self._names.items()):
@@ -77,7 +73,7 @@ class GGUFModel:
             if self._architecture == "llama":
                 by_layer = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
                 heads = by_layer.get(name.split(".")[-2])
-            weights[renamed] = self._read(name, heads, pager)
+            weights[renamed] = self._read(name, heads)
         return weights
 
     def check_whole(self, missing: set[str], unexpected: set[str]) -> None:
@@ -89,31 +85,25 @@ class GGUFModel:
         ):
             raise self._error(f"it has nothing for {lacking[0]!r}. Convert the model again")
 
-    def _read(self, name: str, heads: int | None, pager: Lender) -> Tensor:
+    def _read(self, name: str, heads: int | None) -> Tensor:
         tensor = self._tensors.pop(name)
-        mapped = tensor.qdata if isinstance(tensor, QTensor) else tensor
-        copy = blank_tensor(mapped, self._names[name], pager)
-        source, target = mapped, copy
+        format = stored_format(tensor.ggml_dtype) if isinstance(tensor, QTensor) else None
+        mapped, dtype = getattr(tensor, "qdata", tensor), tensor.dtype
+        error = f"Cannot load {self.path} as a model: the tensor {name!r} has NaN or infinite weights. "
+
+        def check(units: Tensor) -> None:
+            if not (are_finite(units, format) if format else torch.isfinite(units.view(dtype)).all()):
+                raise FormatError(f"{error}Convert the model again.")
+
+        unit = format.nbytes if format else mapped.itemsize
+        paged = self._file.tensor(mapped, self._names[name], (unit, check))
         if heads is not None:
             if not mapped.dim() or len(mapped) % (2 * heads):
                 raise self._error(f"the tensor {name!r}, of shape {list(tensor.shape)}, is not {heads} heads")
             # llama.cpp interleaves the two halves of each head, which transformers keeps apart.
-            source = mapped.view(heads, len(mapped) // heads // 2, 2, -1).transpose(1, 2)
-            target = copy.view(source.shape)
-        for index in pieces(source.shape, _ELEMENTS_AT_ONCE):
-            piece = source[index].contiguous()
-            if not _is_finite(piece, tensor):
-                raise self._error(f"the tensor {name!r} has NaN or infinite weights. Convert the model again")
-            target[index].copy_(piece)
-            drop_pages(mapped)
-        if not isinstance(tensor, QTensor):
-            return copy
-        packed = QTensor(copy, tensor.ggml_dtype)
+            halves = paged.view(heads, len(paged) // heads // 2, 2, -1).transpose(1, 2)
+            paged = halves.contiguous().view(mapped.shape)
+        if format is None:
+            return paged
+        packed = QTensor(paged, format.name)
         return packed if packed.dim() == 2 else packed.dequantize()
-
-
-def _is_finite(piece: Tensor, tensor: Tensor) -> bool:
-    if not isinstance(tensor, QTensor):
-        return bool(torch.isfinite(piece).all())
-    format = stored_format(tensor.ggml_dtype)
-    return are_finite(piece.view(-1, format.nbytes), format)

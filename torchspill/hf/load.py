@@ -16,8 +16,8 @@ from torchspill.errors import FormatError, OptionError
 from torchspill.hf.gguf import GGUFModel
 from torchspill.hf.quantizer import Quantizer
 from torchspill.hf.streaming import streaming
+from torchspill.hf.weights import WeightFiles
 from torchspill.memory import Manager
-from torchspill.memory.paged.lender import Lender
 from torchspill.nn.quantization import Skip, canonical_format
 
 _HUB_OPTIONS = (
@@ -40,6 +40,7 @@ def from_pretrained(
     skip: Skip = None,
     gguf_file: str | os.PathLike[str] | None = None,
     model_class: Any = None,
+    in_place: bool | None = None,
     **kwargs: Any,
 ) -> Any:
     """Like transformers' ``from_pretrained``, but the weights go straight into ``manager``.
@@ -51,6 +52,8 @@ def from_pretrained(
         skip: The layers to leave dense, as for ``nn.quantize_model``, even if the file has them packed.
         gguf_file: A Llama-family GGUF file, in ``name`` or anywhere. Its weights stay packed.
         model_class: A model class or an Auto class. By default, the architecture that the config names.
+        in_place: Whether weights that have not changed are read from their own files, and not copied. By
+            default, wherever the files could be deleted or saved over with no harm.
         **kwargs: For transformers: ``dtype``, ``revision``, ``attn_implementation``, config overrides.
     """
     if not isinstance(manager, Manager):
@@ -58,6 +61,8 @@ def from_pretrained(
     for option in _PLACES_WEIGHTS:
         if kwargs.pop(option, None) is not None:
             raise OptionError(f"torchspill.hf.from_pretrained does not support {option}=. Leave it out.")
+    if in_place not in (None, True, False):
+        raise OptionError(f"in_place must be None, True or False, not {in_place!r}.")
     if quantize is not None:
         canonical_format(quantize)
     transformers = require("transformers", "torchspill.hf")
@@ -72,14 +77,16 @@ def from_pretrained(
             kwargs[option] = os.path.expanduser(kwargs[option])
     wants_info = kwargs.pop("output_loading_info", False)
     quantizer = Quantizer(quantize, skip, from_gguf=gguf_file is not None)
+    files = WeightFiles(manager._pager, in_place)
 
-    with manager._building(), _quiet_in_a_log(transformers), streaming(manager._pager, quantizer):
+    with manager._building(), _quiet_in_a_log(transformers), streaming(files, quantizer):
         if gguf_file is None:
             model, info = _load(transformers, name, model_class, kwargs)
         else:
             path = os.path.expanduser(gguf_file)
-            model, info = _load_gguf(transformers, name, path, model_class, manager._pager, kwargs)
+            model, info = _load_gguf(transformers, name, path, model_class, files, kwargs)
     quantizer.finish(model)
+    files.finish()
     if getattr(model, "peft_config", None) and info["unexpected_keys"]:
         warnings.warn(
             f"transformers found no place in a {type(model).__name__} for some of the adapter's weights, "
@@ -110,7 +117,7 @@ def _load(transformers: Any, name: str, model_class: Any, kwargs: dict[str, Any]
 
 
 def _load_gguf(
-    transformers: Any, name: str, path: str, model_class: Any, pager: Lender, kwargs: dict[str, Any]
+    transformers: Any, name: str, path: str, model_class: Any, files: WeightFiles, kwargs: dict[str, Any]
 ) -> Any:
     """transformers would expand the file's weights, so it gets them as a state dict."""
     hub, remote_code = _hub_options(kwargs), {"trust_remote_code": kwargs.pop("trust_remote_code", None)}
@@ -123,7 +130,7 @@ def _load_gguf(
         is_beside = os.path.isfile(os.path.join(name, hub.get("subfolder", ""), path))
         path = transformers.utils.cached_file(name if is_beside else base, path, **hub)
 
-    gguf = GGUFModel(Path(path))
+    gguf = GGUFModel(Path(path), files)
     dtype = kwargs.pop("dtype", None) or kwargs.get("torch_dtype")
     kwargs.pop("torch_dtype", None)
     config, kwargs = _gguf_config(transformers, gguf, kwargs, hub | remote_code)
@@ -135,7 +142,7 @@ def _load_gguf(
     model, info = model_class.from_pretrained(
         None,
         config=config,
-        state_dict=gguf.read_weights(pager, config),
+        state_dict=gguf.read_weights(config),
         dtype=torch.float32 if dtype in (None, "auto") else dtype,
         output_loading_info=True,
         **kwargs,

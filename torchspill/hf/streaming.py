@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from torchspill.errors import FormatError, TorchspillError
 from torchspill.hf.quantizer import Quantizer
-from torchspill.hf.weights import check_readable, read_weights, shard_names
-from torchspill.memory.paged.lender import Lender
+from torchspill.hf.weights import WeightFiles, check_readable, read_weights, shard_names
 from torchspill.quant import load_safetensors
 
 _one_at_a_time = threading.RLock()
@@ -27,7 +26,7 @@ class _NoWeightsError(FormatError, OSError):
 
 
 @contextlib.contextmanager
-def streaming(pager: Lender, quantizer: Quantizer) -> Iterator[None]:
+def streaming(files: WeightFiles, quantizer: Quantizer) -> Iterator[None]:
     from transformers import PreTrainedModel, modeling_utils
 
     has_loaded = False
@@ -44,7 +43,7 @@ def streaming(pager: Lender, quantizer: Quantizer) -> Iterator[None]:
         nonlocal has_loaded
         has_loaded, as_read = True, quantizer.start(model)
         if state_dict is None:
-            read = (entry for path in checkpoint_files or () for entry in read_weights(Path(path), pager))
+            read = (entry for path in checkpoint_files or () for entry in read_weights(Path(path), files))
             state_dict = {name: as_read(name, weight) for name, weight in read}
         result = original(model, state_dict, checkpoint_files, *args, **kwargs)
         state_dict.clear()

@@ -41,9 +41,37 @@ def check_readable(path: Path) -> None:
     _Reader(path)
 
 
-def read_weights(path: Path, pager: Lender) -> Iterator[tuple[str, Tensor]]:
+class WeightFiles:
+    def __init__(self, pager: Lender, in_place: bool | None) -> None:
+        self.pager = pager
+
+    def open(self, path: Path) -> "WeightFile":
+        return WeightFile(self.pager)
+
+    def finish(self) -> None:
+        pass
+
+
+class WeightFile:
+    def __init__(self, pager: Lender) -> None:
+        self._pager = pager
+
+    def tensor(self, mapped: Tensor, name: str, check: "Check | None" = None) -> Tensor:
+        if check is not None:
+            check[1](mapped.reshape(-1).view(torch.uint8).view(-1, check[0]))
+        return blank_tensor(mapped, name, self._pager).copy_(mapped)
+
+
+Check = tuple[int, Callable[[Tensor], None]]
+
+
+def expanded(weight: PackedTensor, dtype: torch.dtype) -> Tensor:
+    return weight.qdata.new_empty(weight.shape, dtype=dtype).copy_(weight)
+
+
+def read_weights(path: Path, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
     """Paged copies of a file's tensors, in the file's dtypes."""
-    reader = _Reader(path)
+    reader, pager = _Reader(path), files.pager
     paged = ((name, _page(name, reader, pager)) for name in with_progress("loading", reader.names))
     return paged if reader.quantized is None else iter(assemble(path, dict(paged), reader.quantized).items())
 
