@@ -26,9 +26,9 @@ def decoded(tensor):
     return torch.tensor(values).reshape(tensor.shape)
 
 
-def write_with_gguf(path, architecture, tensors, add_metadata=lambda writer: None):
+def write_with_gguf(path, architecture, tensors, add_metadata=lambda writer: None, **options):
     """``tensors`` has a float array and a type's name for each name."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     add_metadata(writer)
     for name, (values, kind) in tensors.items():
         kind = gguf.GGMLQuantizationType[kind]

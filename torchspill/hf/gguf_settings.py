@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from torchspill.hf.gguf_architectures import REQUIRED, Architecture
+from torchspill.hf.gguf_places import EMBEDDING, HEAD
+
 _REQUIRED_SETTINGS = {
     "block_count": "num_hidden_layers",
     "embedding_length": "hidden_size",
@@ -16,7 +19,6 @@ _OTHER_SETTINGS = {
     "context_length": "max_position_embeddings",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.freq_base": "rope_theta",
     "rope.dimension_count": "head_dim",
     "attention.key_length": "head_dim",
 }
@@ -27,6 +29,8 @@ _NEUTRAL = {
     "rope.scaling.yarn_beta_fast": 32,
     "rope.scaling.yarn_beta_slow": 1,
     **dict.fromkeys(("expert_count", "expert_used_count", "pooling_type", "attention.sliding_window"), 0),
+    **dict.fromkeys(("expert_shared_count", "expert_shared_feed_forward_length"), 0),
+    **dict.fromkeys(("expert_gating_func", "expert_weights_norm", "expert_weights_scale"), 1),
     **dict.fromkeys(("attention.clamp_kqv", "attention.max_alibi_bias", "attention.scale"), 0),
 }
 _INFORMATIVE = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
@@ -42,18 +46,15 @@ class Settings:
 
     def __init__(
         self,
-        architecture: str,
+        name: str,
+        architecture: Architecture,
         metadata: dict[str, Any],
         tensors: dict[str, Tensor],
         error: Callable[[str], Exception],
     ) -> None:
-        self._architecture, self._metadata, self._tensors, self._error = (
-            architecture,
-            metadata,
-            tensors,
-            error,
-        )
-        self._prefix = prefix = f"{architecture}."
+        self._architecture, self._error = architecture, error
+        self._metadata, self._tensors = metadata, tensors
+        self._prefix = prefix = f"{name}."
         self._left = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
         self._left_tensors = {name: tensors[name] for name in ROTARY_TENSORS if name in tensors}
 
@@ -67,8 +68,16 @@ class Settings:
         return [*keys, *self._left_tensors]
 
     def config_dict(self) -> dict[str, Any]:
-        rotated = self._left.get("rope.dimension_count")
-        config: dict[str, Any] = {"model_type": self._architecture}
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        rotated, architecture = self._left.get("rope.dimension_count"), self._architecture
+        config: dict[str, Any] = {
+            "model_type": architecture.model_type,
+            "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[architecture.model_type]],
+            **architecture.constants,
+        }
+        for key, (name, default) in architecture.settings.items():
+            config[name] = self._positive(key) if default is REQUIRED else self._optional(key, default)
         for key, name in (_REQUIRED_SETTINGS | _OTHER_SETTINGS).items():
             if key in self._left or key in _REQUIRED_SETTINGS:
                 config[name] = self._positive(key)
@@ -78,25 +87,47 @@ class Settings:
             raise self._error("it rotates only part of each head, which these models cannot")
         if "attention.value_length" in self._left and self._positive("attention.value_length") != head:
             raise self._error("its keys and values differ in length, which these models' cannot")
-        embedding = self._tensors.get("token_embd.weight")
+        experts = config.get("num_local_experts") or config.get("num_experts", 0)
+        if config.get("num_experts_per_tok", 0) > experts:
+            raise self._error(f"it routes each token to more experts than the {experts} that it has")
+        embedding = self._tensors.get(EMBEDDING)
         if embedding is None or embedding.dim() != 2 or config["num_hidden_layers"] > len(self._tensors):
             raise self._error("it lacks the embedding, or the layers that it counts")
-        config |= {"vocab_size": len(embedding), "tie_word_embeddings": "output.weight" not in self._tensors}
+        config |= {"vocab_size": len(embedding), "tie_word_embeddings": HEAD not in self._tensors}
         for key, name in _TOKENS.items():
-            if isinstance(token := self._metadata.get(f"tokenizer.ggml.{key}"), int):
+            token = self._metadata.get(f"tokenizer.ggml.{key}")
+            if isinstance(token, int) and 0 <= token < len(embedding):
                 config[name] = int(token)
-        if self._architecture != "qwen2" and "blk.0.attn_q.bias" in self._tensors:
+        if architecture.model_type != "qwen2" and "blk.0.attn_q.bias" in self._tensors:
             config["attention_bias"] = True
         if "blk.0.ffn_up.bias" in self._tensors:
             config["mlp_bias"] = True
-        if rotary := self._rotary(head, config.get("max_position_embeddings")):
-            config["rope_parameters"] = rotary
-        return config
+        if architecture.depth_of_wide_queries is not None:
+            is_wide = config["num_hidden_layers"] == architecture.depth_of_wide_queries
+            wide = config["hidden_size"] // config["num_attention_heads"]
+            config["query_pre_attn_scalar"] = wide if is_wide else head
+        if architecture.window_period is not None:
+            config["layer_types"] = self._layer_types(config, architecture.window_period)
+        return config | self._rotary_settings(head, config.get("max_position_embeddings"))
+
+    def _layer_types(self, config: dict[str, Any], period: int) -> list[str]:
+        key, layers = "attention.sliding_window_pattern", config["num_hidden_layers"]
+        if isinstance(self._left.get(key), list) and len(self._left[key]) == layers:
+            slides = self._left.pop(key)
+        else:
+            period = self._optional(key, period)
+            slides = [(layer + 1) % period for layer in range(layers)]
+        if config["sliding_window"] is None:
+            del config["sliding_window"]  # transformers makes the sliding mask even where no layer uses it.
+            slides = [False] * layers
+        return ["sliding_attention" if each else "full_attention" for each in slides]
 
     def _positive(self, key: str) -> Any:
         value = self._left.pop(key, None)
-        if not isinstance(value, int | float) or not 0 < value < 1 << 40:
-            raise self._error(f"{self._prefix}{key} must be a positive number, not {value!r}")
+        is_count = key.endswith(("count", "count_kv", "length", "window", "pattern"))
+        if not isinstance(value, int if is_count else int | float) or not 0 < value < 1 << 40:
+            kind = "whole number" if is_count else "number"
+            raise self._error(f"{self._prefix}{key} must be a positive {kind}, not {value!r}")
         return value + 0  # A plain int or float.
 
     def _optional(self, key: str, default: Any) -> Any:
@@ -106,7 +137,23 @@ class Settings:
             return default
         return self._positive(key)
 
-    def _rotary(self, head: int, context: int | None) -> dict[str, Any]:
+    def _rotary_settings(self, head: int, context: int | None) -> dict[str, Any]:
+        base = self._optional("rope.freq_base", 10_000.0)
+        magnitude = float(self._optional("rope.scaling.attn_factor", 1))
+        rotary = self._rotary(head, context, magnitude)
+        if self._architecture.window_base is None:
+            if self._left.get("rope.freq_base_swa") == base:
+                del self._left["rope.freq_base_swa"]
+            return {"rope_theta": base} | ({"rope_parameters": rotary} if rotary else {})
+        window_base = self._optional("rope.freq_base_swa", self._architecture.window_base)
+        # The scaling has been taken, so these layers get only the magnitude.
+        by_layer = {
+            "full_attention": rotary | {"rope_theta": base},
+            "sliding_attention": self._rotary(head, context, magnitude) | {"rope_theta": window_base},
+        }
+        return {"rope_parameters": {kind: {"rope_type": "default"} | each for kind, each in by_layer.items()}}
+
+    def _rotary(self, head: int, context: int | None, magnitude: float) -> dict[str, Any]:
         kind = str(self._left.pop("rope.scaling.type", "linear"))
         if kind not in ("none", "linear", "yarn", "longrope"):
             raise self._error(
@@ -115,7 +162,6 @@ class Settings:
         older = self._optional("rope.scale_linear", 1)
         factor = self._optional("rope.scaling.factor", 1 if "rope.scaling.factor" in self._left else older)
         factor = 1.0 if kind == "none" else float(factor)
-        magnitude = float(self._optional("rope.scaling.attn_factor", 1))
         original = self._optional("rope.scaling.original_context_length", context)
 
         if kind == "yarn" and factor != 1:

@@ -19,6 +19,7 @@ from torchspill.hf.streaming import streaming
 from torchspill.hf.weights import WeightFiles
 from torchspill.memory import Manager
 from torchspill.nn.quantization import Skip, canonical_format
+from torchspill.quant.files.gguf_split import part_names
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -50,7 +51,7 @@ def from_pretrained(
         manager: The model is managed by it.
         quantize: A format of ``nn.quantize_model``. Each weight is quantized as it is read.
         skip: The layers to leave dense, as for ``nn.quantize_model``, even if the file has them packed.
-        gguf_file: A Llama-family GGUF file, in ``name`` or anywhere. Its weights stay packed.
+        gguf_file: A GGUF file, or any part of a split one, in ``name`` or anywhere. Its weights stay packed.
         model_class: A model class or an Auto class. By default, the architecture that the config names.
         in_place: Whether weights that have not changed are read from their own files, and not copied. By
             default, wherever the files could be deleted or saved over with no harm.
@@ -128,7 +129,10 @@ def _load_gguf(
         adapter, base, adapter_kwargs = _find_adapter(name, hub, adapter_kwargs)
     if not os.path.isfile(path):
         is_beside = os.path.isfile(os.path.join(name, hub.get("subfolder", ""), path))
-        path = transformers.utils.cached_file(name if is_beside else base, path, **hub)
+        source = name if is_beside else base
+        for part in () if os.path.isdir(source) else part_names(path):
+            transformers.utils.cached_file(source, part, **hub)
+        path = transformers.utils.cached_file(source, path, **hub)
 
     gguf = GGUFModel(Path(path), files)
     dtype = kwargs.pop("dtype", None) or kwargs.get("torch_dtype")
@@ -139,15 +143,7 @@ def _load_gguf(
     if not issubclass(model_class, transformers.PreTrainedModel):
         with torch.device("meta"):
             model_class = type(model_class.from_config(copy.deepcopy(config), **remote_code))
-    model, info = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=gguf.read_weights(config),
-        dtype=torch.float32 if dtype in (None, "auto") else dtype,
-        output_loading_info=True,
-        **kwargs,
-    )
-    gguf.check_whole(info["missing_keys"], info["unexpected_keys"])
+    model, info = gguf.load(model_class, config, torch.float32 if dtype in (None, "auto") else dtype, kwargs)
     model.name_or_path = model.config.name_or_path = name
     if adapter is not None:
         options = hub | (adapter_kwargs or {})
@@ -199,6 +195,10 @@ def _gguf_config(
     config, kwargs = transformers.AutoConfig.from_pretrained(
         config, return_unused_kwargs=True, **source, **kwargs
     )
+    if (text := config.get_text_config()) is not config:  # The file has only the language model.
+        _check_unquantized(config.name_or_path, vars(config))
+        config, kwargs = type(text).from_dict(text.to_dict(), return_unused_kwargs=True, **kwargs)
+        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     return config, {key: value for key, value in kwargs.items() if key not in (*source, "name_or_path")}
 
 
