@@ -20,3 +20,7 @@ def random_blocks(name, rows, blocks):
             data = (torch.randn(rows * blocks + 1) / 2000).to(dtype)[1:].view(torch.uint8).view(data.shape)
         fields.append(data)
     return QTensor(torch.cat(fields, dim=2).flatten(1), name)
+
+
+def random_stack(name, experts, rows, blocks):
+    return QTensor(random_blocks(name, experts * rows, blocks).qdata.unflatten(0, (experts, rows)), name)

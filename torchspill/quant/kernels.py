@@ -51,7 +51,7 @@ def dequantize(qdata: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     return _dequantize_op(qdata, format.name, dtype if dtype in FLOATS else torch.float32).to(dtype)  # type: ignore[no-any-return]
 
 
-def _kernels_for(tensor: Tensor, format: Format) -> Kernels | None:
+def library_for(tensor: Tensor, format: Format) -> Kernels | None:
     return native.kernels_for(GGMLBuilder, tensor) if format.planes else None
 
 
@@ -79,7 +79,7 @@ def _matmul_fake(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, trans
     return x.new_empty((*x.shape[:-1], shape[not transpose]))
 
 
-def _matmul_reference(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+def matmul_reference(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
     format = stored_format(name)
     shape = _checked(x, qdata, bias, format, transpose)
     return multiply_by_tiles(
@@ -87,11 +87,11 @@ def _matmul_reference(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, 
     )
 
 
-def _matmul(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+def matmul(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
     format = stored_format(name)
-    kernels = _kernels_for(x, format)
+    kernels = library_for(x, format)
     if kernels is None:
-        return _matmul_reference(x, qdata, bias, name, transpose)
+        return matmul_reference(x, qdata, bias, name, transpose)
     shape, leading = _checked(x, qdata, bias, format, transpose), x.shape[:-1]
     blocks = _for_kernel(qdata)
     if not (x.is_cpu or (transpose and cublas.has_few_rows(x))):
@@ -138,7 +138,7 @@ def _dequantize_reference(qdata: Tensor, format: Format, dtype: torch.dtype) -> 
 def _dequantize(qdata: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     format = stored_format(name)
     check_dtype("dequantize", "dtype", dtype)
-    kernels = _kernels_for(qdata, format)
+    kernels = library_for(qdata, format)
     if kernels is None:
         return _dequantize_reference(qdata, format, dtype)
     out = native.new_output(dense_shape(qdata, format), dtype, qdata.device)
@@ -148,11 +148,11 @@ def _dequantize(qdata: Tensor, name: str, dtype: torch.dtype) -> Tensor:
 
 _matmul_op = Op(
     "ggml_matmul(Tensor x, Tensor qdata, Tensor? bias, str format, bool transpose) -> Tensor",
-    _matmul,
+    matmul,
     _matmul_fake,
     save=_save,
     backward=_gradients,
-    transformable=_matmul_reference,
+    transformable=matmul_reference,
 )
 _dequantize_op = Op(
     "ggml_dequantize(Tensor qdata, str format, ScalarType dtype) -> Tensor",

@@ -11,6 +11,7 @@ from torchspill.quant import kernels
 from torchspill.quant.blocks import are_finite
 from torchspill.quant.encoders import encode
 from torchspill.quant.formats import Format, format_named, stored_format
+from torchspill.quant.grouped import grouped_matmul
 from torchspill.quant.packed import PackedTensor
 from torchspill.quant.pieces import Index, check_quantizable, finite_floats, pieces
 
@@ -50,6 +51,9 @@ class QTensor(PackedTensor):
 
     def _product(self, x: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
         return kernels.multiply(x, self.qdata, bias, stored_format(self.ggml_dtype), transpose)
+
+    def _grouped_product(self, x: Tensor, offs: Tensor) -> Tensor:
+        return grouped_matmul(x, self.qdata, offs, self.ggml_dtype, not self._transposed)  # type: ignore[no-any-return]
 
     def _decode(self, index: Index, dtype: torch.dtype) -> Tensor:
         return kernels.dequantize(self.qdata[index], stored_format(self.ggml_dtype), dtype)

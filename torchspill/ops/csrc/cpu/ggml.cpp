@@ -1,6 +1,7 @@
 // Products with a weight in GGML's blocks, and its dequantization.
 #include "few_rows.h"
 #include "ggml_blocks.h"
+#include "grouped.h"
 
 namespace torchspill {
 namespace {
@@ -116,6 +117,17 @@ KERNEL ggml_matmul(const void* x, Dtype dtype, int64_t rows, const Byte* bytes, 
     const Blocks weight(bytes, type, channels, columns);
     if (transpose) return linear(x, dtype, rows, weight, weight.kernels, bias, out);
     multiply_floats<true>(x, dtype, rows, weight, bias, out);
+  });
+}
+
+// Each expert's rows of `x` times its transposed weight; or, for the input's gradient, times the weight.
+KERNEL ggml_grouped_matmul(void* x, Dtype dtype, const int32_t* ends, const Byte* bytes, int64_t type,
+                           int64_t experts, int64_t channels, int64_t columns, int64_t is_gradient,
+                           void* out) {
+  return guarded([&] {
+    const Blocks stack(bytes, type, experts * channels, columns);
+    grouped::multiply({x, dtype, is_gradient ? channels : columns}, stack, ends, experts, is_gradient,
+                      {out, dtype, is_gradient ? columns : channels});
   });
 }
 
