@@ -113,11 +113,7 @@ class TestFullyShard(DistributedTest):
         assert_matches(functools.partial(shard, mesh=replicas), "after")
 
     def check_quantized_weights(self):
-        models = [Tied(depth=1) for _ in range(2)]
-        for model in models:
-            torchspill.nn.quantize_model(model, "int8")
-        with pytest.warns(UserWarning, match="expanding a quantized weight"):
-            shard(models[0])
+        torchspill.nn.quantize_model(model := Tied(depth=1), "int8")
         frozen = {p for p in model.parameters() if not p.requires_grad}
         new_manager().manage(shard(model, ignored_params=frozen))
         train(model, FUSED(p for p in model.parameters() if p.requires_grad), steps=2)

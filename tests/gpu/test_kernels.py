@@ -12,7 +12,7 @@ from torchspill.quant.formats import FORMATS
 
 from devices import DEVICE, IS_STAND_IN
 from support import assert_same_bits
-from support.blocks import BLOCKS, random_blocks
+from support.blocks import BLOCKS, random_blocks, random_stack
 from support.kernels import (
     FLOATS,
     Guards,
@@ -177,6 +177,20 @@ def test_ggml(name):
             return torch.nn.functional.linear(x, weight, bias)
 
         check_linear(linear, torch.randn(rows, host.shape[1]).to(dtype), exact.double(), layout)
+
+
+@pytest.mark.parametrize(("name", "dtype"), zip(["Q4_0", "Q4_K", "Q6_K"], FLOATS, strict=True))
+def test_ggml_stacks(name, dtype):
+    """Each of the kernels for few and for many rows, at experts whose bytes are not aligned."""
+    counts, host = [2, 0, 11, 1], random_stack(name, 4, 7, 256 // FORMATS[name].block)
+    exact = blocks.decode(host.qdata.view(-1, FORMATS[name].nbytes), FORMATS[name]).view(host.shape).double()
+    stack, ends = type(host)(on_device(host.qdata), name), torch.tensor(counts).cumsum(0).int().to(DEVICE)
+    x, grad = torch.randn(14, 256).to(dtype), torch.randn(14, 7).to(dtype)
+    leaf = on_device(x).requires_grad_()
+    (out := torch.nn.functional.grouped_mm(leaf, stack.mT, offs=ends)).backward(on_device(grad))
+    for actual, rows, matrices in ((out, x, exact.mT), (leaf.grad, grad, exact)):
+        for each in zip(actual.split(counts), rows.split(counts), matrices, strict=True):
+            assert_product(*each)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])

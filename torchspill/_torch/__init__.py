@@ -4,6 +4,7 @@ from torchspill._torch.autograd import (
     can_push_saved_tensor_hooks,
     current_pack_hook,
     current_saved_tensor_hooks,
+    has_backward_hooks,
     hooks_of,
     in_backward,
     in_forward_mode,
@@ -45,6 +46,7 @@ from torchspill._torch.cuda import (
     is_capturing,
 )
 from torchspill._torch.dispatch import (
+    GROUPED_PRODUCTS,
     any_requires_grad,
     as_in_a_kernel,
     as_the_caller,
@@ -57,6 +59,7 @@ from torchspill._torch.dispatch import (
     is_composite,
     kernel_of,
     only_autograd_is_watching,
+    op_name,
     run_composite,
     run_foreach_slowly,
     schema,
@@ -87,6 +90,7 @@ from torchspill._torch.modules import (
     compiled_in_place,
     convert_tensors,
     is_persistent,
+    load_state_dict_pre_hooks,
     tables_of,
     tensor_holders,
 )

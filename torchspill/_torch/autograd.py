@@ -27,6 +27,10 @@ def retarget_multi_grad_hooks(tensor: Tensor, old: Any, new: Any) -> None:
             nodes[:] = [new if node is old else node for node in nodes]
 
 
+def has_backward_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def post_accumulate_hooks(tensor: Tensor) -> list[Callable[..., None]]:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 

@@ -34,5 +34,7 @@ def calling_module() -> str:
 
 
 def called_by_fsdp() -> bool:
-    """Of the function whose ``__torch_function__`` handler is calling."""
-    return sys._getframe(3).f_globals.get("__name__", "").startswith("torch.distributed.fsdp")  # type: ignore[no-any-return]
+    """Of the function whose ``__torch_function__`` is calling."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    caller = next((name for name in names if not name.startswith("torchspill.")), "")
+    return caller.startswith("torch.distributed.fsdp._fully_shard")

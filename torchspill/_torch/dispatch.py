@@ -147,6 +147,16 @@ def unbox_work(result: object) -> Any:
     return None
 
 
+def op_name(function: object) -> str | None:
+    """Such as "aten::mm", if it is an op or one of an op's overloads."""
+    if isinstance(function, Op):
+        function = function.overloadpacket
+    return function._qualified_op_name if isinstance(function, torch._ops.OpOverloadPacket) else None
+
+
+#: What ``functional.grouped_mm`` comes to, as a function and as an op.
+GROUPED_PRODUCTS = (torch._grouped_mm, torch.ops.aten._grouped_mm.default)
+
 int8_product: Callable[[Tensor, Tensor], Tensor] = torch._int_mm
 
 

@@ -21,6 +21,10 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def load_state_dict_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+
+
 def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What ``module.to()`` does, for a conversion that leaves some tensors alone."""
     module._apply(convert)

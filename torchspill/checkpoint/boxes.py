@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchspill import _torch as private
 from torchspill.memory.stateful.layout import Layout
+from torchspill.quant.packed import PackedTensor
 
 # For each dimension of a DTensor's mesh, the dimension that it shards, or None. None for any other tensor.
 Placements: TypeAlias = list[int | None] | None
@@ -68,6 +69,27 @@ def placed(whole: Tensor, like: Any, placements: Placements) -> Tensor:
     if placements is None or len(placements) != mesh.ndim:
         return tensor
     return tensor.redistribute(placements=[Replicate() if dim is None else Shard(dim) for dim in placements])
+
+
+def stored_parts(tensor: Any) -> list[Tensor]:
+    """The tensors that hold a packed one's bytes. If it is sharded so are they, and they are aliases."""
+    packed = private.local_part(tensor)
+    assert isinstance(packed, PackedTensor)
+    if packed is tensor:
+        return packed.parts()
+    from torch.distributed.tensor import DTensor, Shard
+
+    whole = packed._outline()._blank(len(tensor))
+    return [
+        DTensor.from_local(
+            part,
+            tensor.device_mesh,
+            [Shard(dim % part.dim()) if each.is_shard() else each for each in tensor.placements],
+            shape=like.shape,
+            stride=like.stride(),
+        )
+        for part, like, dim in zip(packed.parts(), whole.parts(), packed._ROW_DIMS, strict=True)
+    ]
 
 
 def identity(tensor: Tensor) -> Hashable:

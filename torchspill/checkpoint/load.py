@@ -16,7 +16,8 @@ from torchspill._progress import with_progress
 from torchspill._ranks import own_rank, rank_count
 from torchspill._sizes import KIB
 from torchspill.checkpoint import names, state_trees, trees
-from torchspill.checkpoint.boxes import identity, placed
+from torchspill.checkpoint.boxes import identity, placed, stored_parts
+from torchspill.checkpoint.dense_stacks import expand_as_saved
 from torchspill.checkpoint.manifest import damaged
 from torchspill.checkpoint.optimizer_load import OptimizerLoad
 from torchspill.checkpoint.optimizers import Optimizer, Optimizers, class_names, groups_by_name, listed
@@ -26,7 +27,8 @@ from torchspill.errors import FormatError, OperandError
 from torchspill.memory.attach import hooks
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.nn import Module
-from torchspill.quant.files.parts import describe, dtype_name, put_together
+from torchspill.nn.stacks import warn_of_dense_stacks
+from torchspill.quant.files.parts import describe, dtype_name
 from torchspill.quant.packed import PackedTensor
 
 _NAMES_SHOWN = 5
@@ -44,15 +46,21 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module, optimizer: O
     folder = Path(os.path.expanduser(path))
     with contextlib.ExitStack() as stack:
         load = _Load(folder, stack)
-        files = together(lambda: load.check(names.unwrapped(model), listed(optimizer)))
-        if any(each != files[0] for each in files):
-            raise FormatError(f"The ranks see different checkpoints at {folder}. Give them all the same one.")
+        with contextlib.ExitStack() as undo:
+            files = together(lambda: load.check(names.unwrapped(model), listed(optimizer), undo))
+            if any(each != files[0] for each in files):
+                raise FormatError(
+                    f"The ranks see different checkpoints at {folder}. Give them all the same one."
+                )
+            undo.pop_all()
         together(load.restore)
+    if load.expanded:
+        warn_of_dense_stacks(load.expanded)
     return load.extra
 
 
 class _Load:
-    """One rank's part. ``check`` changes nothing, and ``restore`` has nothing left to refuse."""
+    """One rank's part. ``undo`` takes back what ``check`` changes, and ``restore`` refuses nothing."""
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self._folder = folder
@@ -61,21 +69,20 @@ class _Load:
         self._optimizers: list[OptimizerLoad] = []
         self._state_tensors: dict[str, Tensor] = {}
 
-    def check(self, model: nn.Module, optimizers: list[Optimizer]) -> list[str]:
+    def check(self, model: nn.Module, optimizers: list[Optimizer], undo: contextlib.ExitStack) -> list[str]:
         self._model = model
         self._reader = reader = Reader(self._folder, self._stack, own_rank(), rank_count())
         hooks.adopt_now(model)
-        self._state_dict = model.state_dict()
         self._buffers = {
             f"model.{names.canonical(n)}" for n, _ in model.named_buffers(remove_duplicate=False)
         }
-        held = (
-            t.qdata if isinstance(t, PackedTensor) else t for t in (*model.parameters(), *model.buffers())
-        )
-        held = (private.local_part(tensor) for tensor in held)
+        held = (private.local_part(tensor) for tensor in (*model.parameters(), *model.buffers()))
+        held = (tensor.qdata if isinstance(tensor, PackedTensor) else tensor for tensor in held)
         self._paged = next((tensor.detach() for tensor in held if isinstance(tensor, PagedTensor)), None)
         state, extra = reader.state(), reader.extra()
         try:
+            self.expanded = expand_as_saved(model, optimizers, state, undo)
+            self._state_dict = model.state_dict()
             self._plan_model(state["model"])
             if optimizers:
                 self._plan_optimizers(state, optimizers)
@@ -162,8 +169,11 @@ class _Load:
             return self._fresh(skeleton)
         if key is not None and trees.is_streamed(current):
             return self._to_fill(key, current)
-        if quantized is not None and isinstance(current, PackedTensor) and describe(current) == quantized[0]:
-            return put_together(list(map(self._to_fill, quantized[1], current.parts())), quantized[0])
+        local = private.local_part(current)
+        if quantized is not None and isinstance(local, PackedTensor) and describe(local) == quantized[0]:
+            for part_key, part in zip(quantized[1], stored_parts(current), strict=False):
+                self._to_fill(part_key, part)
+            return current
         loaded = self._fresh(skeleton, self._paged)
         if not isinstance(loaded, Tensor):
             raise self._mismatch(f"{name!r} is not a tensor there")
@@ -252,6 +262,6 @@ class _Load:
 
 def _description(tensor: Tensor) -> tuple[str, str, str]:
     kind = "unquantized"
-    if isinstance(tensor, PackedTensor):
-        kind = "/".join(map(str, tensor._settings())) + " transposed" * tensor._transposed
+    if isinstance(local := private.local_part(tensor), PackedTensor):
+        kind = "/".join(map(str, local._settings())) + " transposed" * local._transposed
     return kind, dtype_name(tensor.dtype), str(list(tensor.shape))

@@ -27,7 +27,7 @@ def listed(optimizers: Optimizers) -> list[Optimizer]:
     )
     for each in given:
         has_state_dict = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
-        if not (has_state_dict and _is_optimizer(each) and _param_groups(each)):
+        if not (has_state_dict and _is_optimizer(each) and param_groups(each)):
             raise OperandTypeError(
                 "optimizer must be a torch.optim.Optimizer, a wrapper of one with state_dict() and "
                 f"load_state_dict(), or a list of them, not {type(each).__name__}."
@@ -68,7 +68,7 @@ def holders(optimizer: Optimizer) -> list[Any]:
     ]
 
 
-def _param_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+def param_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     if hasattr(optimizer, "param_groups"):
         return list(optimizer.param_groups)
     groups = (group for layer in layers_of(optimizer) for group in getattr(layer, "param_groups", ()))
@@ -94,9 +94,7 @@ def groups_by_name(model: nn.Module, optimizers: list[Optimizer]) -> list[Groups
             )
         return unseen.pop(id(parameter))
 
-    return [
-        [{name_of(p): p for p in group["params"]} for group in _param_groups(each)] for each in optimizers
-    ]
+    return [[{name_of(p): p for p in group["params"]} for group in param_groups(each)] for each in optimizers]
 
 
 def has_torchs_layout(state_dict: Any, groups: Groups) -> bool:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch as private
+from torchspill.checkpoint.boxes import stored_parts
 from torchspill.errors import OperandError, OperandTypeError
 from torchspill.memory.paged.tensor import PagedTensor
-from torchspill.quant.files.parts import describe, named_parts, put_together
+from torchspill.quant.files.parts import describe, part_names, put_together
 from torchspill.quant.packed import PackedTensor
 
 Path = tuple[str | int, ...]
@@ -48,10 +49,10 @@ class Flattened:
             return skeleton
         if type(value) is list and _has_branches(value):
             return [self.add(item, *path, index) for index, item in enumerate(value)]
-        if isinstance(value, PackedTensor):
-            parts = named_parts(str(path[-1]), value).items()
+        if isinstance(packed := private.local_part(value), PackedTensor):
+            parts = zip(part_names(str(path[-1]), describe(packed)), stored_parts(value), strict=True)
             return {
-                _QUANTIZED: describe(value),
+                _QUANTIZED: describe(packed),
                 "parts": [self.add(p, *path[:-1], name) for name, p in parts],
             }
         key = ".".join(map(str, path))

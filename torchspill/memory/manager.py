@@ -225,10 +225,9 @@ def _check_fits(needed: int, available: int, memory: str) -> None:
 
 def _tensors_of(items: Iterable[Any]) -> Iterator[Tensor]:
     for item in items:
-        if isinstance(item, PackedTensor):
-            yield from item.parts()
-        elif isinstance(item, Tensor):
-            yield private.local_part(item)
+        if isinstance(item, Tensor):
+            local = private.local_part(item)
+            yield from local.parts() if isinstance(local, PackedTensor) else [local]
         elif isinstance(item, nn.Module):
             yield from _tensors_of((*item.parameters(), *item.buffers()))
         elif isinstance(item, Iterable) and not isinstance(item, str):

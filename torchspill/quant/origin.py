@@ -27,6 +27,12 @@ class Origin:
     layer: str = ""
     #: Whether its values were taken since it was last written, or used by its layer.
     was_read: bool = False
+    #: How often it has been written. Its version would miss a write to an alias's bytes.
+    writes: int = 0
+    #: Whether it would require a gradient, had it not been packed.
+    would_train: bool = True
+    #: In one of FSDP2's shards, the rows that each rank sends.
+    shard_rows: int = 0
 
     def subject(self, format: str) -> str:
         return f"The {format} weight of {self.layer!r}" if self.layer else f"A {format} tensor"

@@ -6,8 +6,9 @@ that reaches a product another way is caught at the ops, as embeddings are. Othe
 
 import copy
 import functools
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -20,6 +21,7 @@ from torchspill.errors import OperandError, TorchspillError
 from torchspill.quant.origin import Origin, called_by
 from torchspill.quant.pieces import Index, pieces
 from torchspill.quant.read_only import run_on_stand_ins
+from torchspill.quant.sharding import FSDP_CALLS, Shardable
 
 aten = torch.ops.aten
 _VALUES_AT_ONCE = 1 << 20
@@ -27,12 +29,30 @@ _VALUES_AT_ONCE = 1 << 20
 _TOLERATED_LOSS = 0.25
 
 
-class PackedTensor(Tensor):
-    """``_transposed`` marks the transpose of the matrix that is stored. The subclass's methods ignore it."""
+def _swapped(sizes: Sequence[int]) -> tuple[int, ...]:
+    return (*sizes[:-2], sizes[-1], sizes[-2])
+
+
+def wrapper(
+    cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device, transposed: bool
+) -> Any:
+    """A tensor with no bytes, whose strides are those of a contiguous one, or of its transpose."""
+    strides = None
+    if transposed:
+        strides = (*(math.prod(shape[dim:]) for dim in range(1, len(shape) - 1)), 1, shape[-2])
+    tensor = private.make_wrapper(cls, shape, strides=strides, dtype=dtype, device=device)
+    private.forbid_data_pointer(tensor)
+    return tensor
+
+
+class PackedTensor(Shardable, Tensor):
+    """``_transposed`` swaps the last two dimensions of what is stored. The subclass's methods ignore it."""
 
     #: The attributes that hold its tensors, and then those that say how to read them.
     _PARTS: ClassVar[tuple[str, ...]]
     _SETTINGS: ClassVar[tuple[str, ...]]
+    #: The dimension of each part that goes with the tensor's first.
+    _ROW_DIMS: ClassVar[tuple[int, ...]]
     qdata: Tensor
     _transposed: bool
     _origin: Origin
@@ -41,11 +61,9 @@ class PackedTensor(Tensor):
     def _wrapper(cls, shape: tuple[int, ...], dtype: torch.dtype, qdata: Tensor, transposed: bool) -> Self:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise OperandError(f"{cls.__name__}: dtype must be a floating-point dtype, not {dtype!r}.")
-        if transposed and len(shape) != 2:
-            raise OperandError(f"{cls.__name__}: only a matrix can be transposed, not shape {list(shape)}.")
-        size, strides = (shape[::-1], (1, shape[1])) if transposed else (shape, None)
-        self: Self = private.make_wrapper(cls, size, strides=strides, dtype=dtype, device=qdata.device)
-        private.forbid_data_pointer(self)
+        if transposed and len(shape) < 2:
+            raise OperandError(f"{cls.__name__}: only matrices can be transposed, not shape {list(shape)}.")
+        self: Self = wrapper(cls, _swapped(shape) if transposed else shape, dtype, qdata.device, transposed)
         _torchscript.refuse_to_save(
             PackedTensor,
             "quantized. Load the state dict into an unquantized model, and script or trace that.",
@@ -60,7 +78,19 @@ class PackedTensor(Tensor):
         """The name that ``quantize_model`` knows it by."""
         raise NotImplementedError
 
+    @property
+    def _rows_in_a_byte(self) -> int:
+        return 1
+
+    def _blank(self, rows: int) -> Self:
+        """Zeros, with this first dimension."""
+        raise NotImplementedError
+
     def _product(self, x: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
+        raise NotImplementedError
+
+    def _grouped_product(self, x: Tensor, offs: Tensor) -> Tensor:
+        """As ``grouped_mm``, with this stack on the right. It does not ignore ``_transposed``."""
         raise NotImplementedError
 
     def _decode(self, index: Index, dtype: torch.dtype) -> Tensor:
@@ -74,7 +104,7 @@ class PackedTensor(Tensor):
         raise NotImplementedError
 
     def _view(self, op: Any, args: tuple[Any, ...]) -> Tensor | None:
-        """A view that stays packed, if this one can."""
+        """A selection or a slice that stays packed, if this one can. It splits no transposed matrix."""
         return None
 
     # --- Shared ---
@@ -83,7 +113,7 @@ class PackedTensor(Tensor):
         """An ordinary tensor with the values."""
         self._note(read=True)
         dense = self._decode((), dtype)
-        return dense.t() if self._transposed else dense
+        return dense.mT if self._transposed else dense
 
     def matmul_t(self, lhs: Tensor) -> Tensor:
         """``lhs`` times this matrix's transpose."""
@@ -141,7 +171,11 @@ class PackedTensor(Tensor):
     # --- Frozen ---
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
-        if requires_grad and not private.called_by_parameter_constructor():
+        if private.called_by_parameter_constructor():
+            return self
+        if private.is_marked_parameter(self):
+            self._origin.would_train = requires_grad
+        if requires_grad:
             warnings.warn(
                 f"{self._origin.subject(self.format)} stays frozen. To train it, {self._origin.skipping()}.",
                 stacklevel=2,
@@ -156,11 +190,19 @@ class PackedTensor(Tensor):
     def is_shared(self) -> bool:
         return self.qdata.is_shared()
 
+    def pin_memory(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._map(lambda part: part.pin_memory(*args, **kwargs))
+
+    def is_pinned(self, *args: Any, **kwargs: Any) -> bool:
+        return self.qdata.is_pinned(*args, **kwargs)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with private.without_subclass_functions():
             handler = _FUNCTIONS.get(func)
+            if func in FSDP_CALLS and not torch.compiler.is_compiling() and private.called_by_fsdp():
+                handler = FSDP_CALLS[func]
             result = NotImplemented if handler is None else handler(*args, **kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
 
@@ -188,10 +230,17 @@ class _NoPointerError(TorchspillError, NotImplementedError):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.dim() == 1 or (isinstance(bias, Tensor) and bias.dim() != 1):
         return NotImplemented
-    return _multiply(input, weight, bias, transpose=True)
+    return multiply(input, weight, bias, transpose=True)
 
 
-def _multiply(x: Any, weight: Any, bias: Tensor | None, transpose: bool) -> Any:
+def autocast(x: Tensor) -> Tensor:
+    """A product's input, as autocast would give it."""
+    if private.any_autocast() and torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def multiply(x: Any, weight: Any, bias: Tensor | None, transpose: bool) -> Any:
     if not isinstance(weight, PackedTensor):
         return NotImplemented
     if isinstance(x, Tensor):
@@ -199,8 +248,7 @@ def _multiply(x: Any, weight: Any, bias: Tensor | None, transpose: bool) -> Any:
         if x.dtype is torch.float64:
             dense = weight.dequantize(x.dtype)
             return functional.linear(x, dense if transpose else dense.t(), bias)
-        if private.any_autocast() and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        x = autocast(x)
     if isinstance(bias, PackedTensor):
         bias = bias.dequantize()
     if isinstance(x, Tensor) and not torch.compiler.is_compiling():
@@ -211,7 +259,7 @@ def _multiply(x: Any, weight: Any, bias: Tensor | None, transpose: bool) -> Any:
 def _matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
     if options or not isinstance(other, PackedTensor) or other.dim() != 2:
         return NotImplemented
-    return _multiply(input, other, None, transpose=False)
+    return multiply(input, other, None, transpose=False)
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Any:
@@ -223,7 +271,7 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any
         or input.shape != mat2.shape[1:]
     ):
         return NotImplemented
-    return _multiply(mat1, mat2, input, transpose=False)
+    return multiply(mat1, mat2, input, transpose=False)
 
 
 def _copy(target: Tensor, other: Any, non_blocking: bool = False) -> Any:
@@ -234,7 +282,7 @@ def _copy(target: Tensor, other: Any, non_blocking: bool = False) -> Any:
     if target.shape != source.shape or (target.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
     source._note(read=True)
-    stored = target.t() if source._transposed else target
+    stored = target.mT if source._transposed else target
     for index in pieces(stored.shape, _VALUES_AT_ONCE, row_step=2):
         stored[index].copy_(source._decode(index, target.dtype))
     return target
@@ -252,7 +300,7 @@ def _assign(target: PackedTensor, source: Tensor) -> None:
         was_read = target._origin.was_read
         values = source.dequantize() if isinstance(source, PackedTensor) else torch.as_tensor(source)
         values = (values if values.is_floating_point() else values.float()).expand(target.shape)
-        values = values.t() if target._transposed else values
+        values = values.mT if target._transposed else values
         source = target._encode_like(values)
         is_merge = called_by("peft", "merge")
         if (was_read or is_merge) and not target.is_meta:
@@ -262,6 +310,8 @@ def _assign(target: PackedTensor, source: Tensor) -> None:
         if old is not new:
             old.copy_(new)
     target._note(read=False)
+    if not torch.compiler.is_compiling():
+        target._origin.writes += 1
 
 
 def _check_rounding(target: PackedTensor, values: Tensor, rounded: PackedTensor, is_merge: bool) -> None:
@@ -314,23 +364,12 @@ def _refuse_address(*args: Any, error: type[Exception] = TorchspillError, **_: A
     )
 
 
-def _warn_of_sharding(*_: Any, **__: Any) -> Any:
-    if private.called_by_fsdp():
-        warnings.warn(
-            "fully_shard is expanding a quantized weight into floats. To keep such weights quantized, and "
-            "whole on each rank, pass them as ignored_params, or use DistributedDataParallel.",
-            stacklevel=1,
-        )
-    return NotImplemented
-
-
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
     torch.addmm: _addmm,
-    torch.chunk: _warn_of_sharding,
     Tensor.copy_: _copy,
     Tensor.data_ptr: functools.partial(_refuse_address, error=_NoPointerError),
     Tensor.untyped_storage: _refuse_address,
@@ -346,7 +385,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 # --- Ops ---
 
 
-def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """None where the op needs dense values."""
     first = args[0]
     if op is aten.mm.default or op is aten.addmm.default:
@@ -360,6 +399,8 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor 
     if op is aten.embedding.default and first.dim() == 2 and not first._transposed:
         first._note(read=False)
         return first._gather(args[1], first.dtype)
+    if op is aten.new_empty.default or op is aten.new_zeros.default:
+        return op(first.qdata.new_empty(0, dtype=first.dtype), *args[1:], **kwargs)
     if op is aten.empty_like.default and first.is_meta and kwargs.get("dtype") is None:  # Module.to_empty
         return first._map(lambda part: torch.zeros_like(part, device=kwargs.get("device")))
     if op is aten.clone.default or op is aten._to_copy.default:
@@ -371,14 +412,50 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor 
         return first._map(lambda part: part.to(device or part.device, copy=True), dtype)
     # A view of an ordinary tensor is an ordinary tensor, also under inference mode.
     with torch.inference_mode(first.is_inference()):
-        if op is aten.detach.default or op is aten.alias.default:
+        if is_an_alias(op, args):
             return first._map(lambda part: part.detach())
-        if first.dim() == 2 and _transposes(op, args):
+        if transposes(op, args):
             return first._map(lambda part: part.detach(), transpose=True)
-        return None if first._transposed else first._view(op, args)
+        views = [_part(first, view, view_args) for view, view_args in _as_simple_views(op, args)]
+    if not views or any(view is None for view in views):
+        return None
+    return views[0] if op is aten.select.int or op is aten.slice.Tensor else views
 
 
-def _transposes(op: Any, args: tuple[Any, ...]) -> bool:
+def _as_simple_views(op: Any, args: tuple[Any, ...]) -> list[tuple[Any, tuple[Any, ...]]]:
+    """The selections or slices that the op gives, each with its dimension and its other arguments."""
+    if op is aten.select.int or op is aten.slice.Tensor:
+        return [(op, args[1:] or (0,))]
+    if op is aten.unbind.int:
+        dim = args[1] if len(args) > 1 else 0
+        return [(aten.select.int, (dim, index)) for index in range(args[0].shape[dim])]
+    if op is aten.split.Tensor and args[1] > 0:
+        step, dim = args[1], args[2] if len(args) > 2 else 0
+        return [
+            (aten.slice.Tensor, (dim, start, start + step)) for start in range(0, args[0].shape[dim], step)
+        ]
+    return []
+
+
+def _part(tensor: PackedTensor, op: Any, args: tuple[Any, ...]) -> Tensor | None:
+    splits_a_matrix = args[0] % tensor.dim() >= tensor.dim() - 2
+    return None if tensor._transposed and splits_a_matrix else tensor._view(op, (tensor, *args))
+
+
+def is_an_alias(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the op is a view that changes nothing, as in an autograd function that returns its input."""
+    if op is aten.view.default or op is aten.expand.default:
+        return tuple(args[1]) == args[0].shape
+    return op is aten.detach.default or op is aten.alias.default
+
+
+def transposes(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the op swaps the last two dimensions."""
+    rank = args[0].dim()
+    if rank < 2:
+        return False
     if op is aten.transpose.int:
-        return bool((args[1] - args[2]) % 2)
-    return op is aten.t.default or (op is aten.permute.default and args[1][0] % 2 == 1)
+        return {args[1] % rank, args[2] % rank} == {rank - 2, rank - 1}
+    if op is aten.permute.default:
+        return tuple(dim % rank for dim in args[1]) == _swapped(range(rank))
+    return op is aten.t.default and rank == 2

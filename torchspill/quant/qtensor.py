@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchspill import _torch as private
 from torchspill.errors import OperandError, OperandTypeError
-from torchspill.quant import kernels
+from torchspill.quant import kernels, stacks
 from torchspill.quant.blocks import are_finite
 from torchspill.quant.encoders import encode
 from torchspill.quant.formats import Format, format_named, stored_format
@@ -26,11 +27,11 @@ class QTensor(PackedTensor):
         qdata: The blocks, uint8, of shape [..., bytes of a row].
         ggml_dtype: GGML's name for the format, such as "Q4_K".
         dtype: What the tensor stands in for, and so what an embedding gives.
-        transposed: Whether this is the transpose of the matrix that the blocks hold.
+        transposed: Whether the last two dimensions are swapped from those that the blocks hold.
     """
 
     __module__ = "torchspill.quant"  # Saved files name this path, and call the constructor.
-    _PARTS, _SETTINGS = ("qdata",), ("ggml_dtype",)
+    _PARTS, _SETTINGS, _ROW_DIMS = ("qdata",), ("ggml_dtype",), (0,)
     ggml_dtype: str
 
     def __new__(
@@ -48,6 +49,9 @@ class QTensor(PackedTensor):
     @property
     def format(self) -> str:
         return self.ggml_dtype
+
+    def _blank(self, rows: int) -> Self:
+        return self._map(lambda qdata: qdata.new_zeros((rows, *qdata.shape[1:])))
 
     def _product(self, x: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
         return kernels.multiply(x, self.qdata, bias, stored_format(self.ggml_dtype), transpose)
@@ -68,10 +72,20 @@ class QTensor(PackedTensor):
 
     def _view(self, op: Any, args: tuple[Any, ...]) -> Tensor | None:
         """Whole rows."""
-        aten, dim = torch.ops.aten, args[1] if len(args) > 1 else 0
-        if op in (aten.select.int, aten.slice.Tensor) and dim % self.dim() != self.dim() - 1:
-            return self._map(lambda qdata: op(qdata, *args[1:]))
-        return None
+        if args[1] % self.dim() == self.dim() - 1:
+            return None
+        return self._map(lambda qdata: op(qdata, *args[1:]))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with private.without_subclass_functions():
+            result = stacks.run_function(func, args, kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs) if result is NotImplemented else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        result = stacks.run_op(func, args, kwargs or {})
+        return super().__torch_dispatch__(func, types, args, kwargs) if result is NotImplemented else result
 
 
 torch.serialization.add_safe_globals([QTensor])

@@ -30,7 +30,7 @@ class ScaledTensor(PackedTensor):
     """
 
     __module__ = "torchspill.quant"  # Saved files name this path, and call the constructor.
-    _PARTS, _SETTINGS = ("qdata", "scale"), ("kind", "group_size")
+    _PARTS, _SETTINGS, _ROW_DIMS = ("qdata", "scale"), ("kind", "group_size"), (0, -1)
     scale: Tensor
     kind: str
     group_size: int
@@ -58,8 +58,13 @@ class ScaledTensor(PackedTensor):
         return self.kind
 
     @property
-    def _channels_in_a_byte(self) -> int:
-        return 1 if len(self.qdata) == self.scale.shape[-1] else 2
+    def _rows_in_a_byte(self) -> int:
+        return 2 if self.kind == "int4" and 2 * self.qdata.shape[0] == self.scale.shape[-1] else 1
+
+    def _blank(self, rows: int) -> Self:
+        qdata = self.qdata.new_zeros((rows // self._rows_in_a_byte, self.qdata.shape[1]))
+        scale = self.scale.new_zeros((*self.scale.shape[:-1], rows))
+        return self._passed_on(type(self)(qdata, scale, self.kind, self.group_size, self.dtype))
 
     def _product(self, x: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
         weight_dtype = self.kind.removeprefix("llm.")
@@ -78,12 +83,10 @@ class ScaledTensor(PackedTensor):
         if not index:
             return self._dequantize(self.qdata, self.scale, dtype)
         (rows,) = index
-        return self._dequantize(
-            self.qdata[_stored(rows, self._channels_in_a_byte)], self.scale[..., rows], dtype
-        )
+        return self._dequantize(self.qdata[_stored(rows, self._rows_in_a_byte)], self.scale[..., rows], dtype)
 
     def _gather(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
-        flat, shared = indices.reshape(-1), self._channels_in_a_byte
+        flat, shared = indices.reshape(-1), self._rows_in_a_byte
         codes = functional.embedding(flat // shared, self.qdata)
         if shared == 2:
             codes = torch.where(flat[:, None] % 2 == 0, *split_nibbles(codes))
@@ -95,7 +98,7 @@ class ScaledTensor(PackedTensor):
         if op is not torch.ops.aten.slice.Tensor or len(args) != 4 or args[1] % 2:
             return None
         start, stop, _ = slice(*args[2:]).indices(self.scale.shape[-1])
-        if start % (shared := self._channels_in_a_byte) or stop % shared:
+        if start % (shared := self._rows_in_a_byte) or stop % shared:
             return None
         rows = slice(start, stop)
         parts = self.qdata[_stored(rows, shared)], self.scale[..., rows]

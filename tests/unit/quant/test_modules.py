@@ -1,5 +1,6 @@
 import copy
 import functools
+import operator
 
 import pytest
 import torch
@@ -112,6 +113,12 @@ def test_a_model_quantized_on_meta_loads_packed():
     assert_same_bits(model[0].weight.qdata, source[0].weight.qdata)
 
 
+def weight_of(model, name):
+    """A report names a layer, or a stack of experts."""
+    named = operator.attrgetter(name)(model)
+    return getattr(named, "weight", named)
+
+
 def loss_and_gradients(model):
     torch.manual_seed(1)
     (loss := model.loss()).backward()
@@ -136,9 +143,7 @@ def test_a_quantized_model_is_its_dequantized_self(family, format):
     report = quantize_model(model, format)
     assert report.formats and report.bytes_after < report.bytes_before
     assert [name for name, _ in model.named_parameters()] == names  # So the ties are the same.
-    assert all(
-        isinstance(model.get_submodule(name).weight, QTensor | ScaledTensor) for name in report.formats
-    )
+    assert all(isinstance(weight_of(model, name), QTensor | ScaledTensor) for name in report.formats)
     fresh.load_state_dict(model.state_dict())
     (loss, grads), (expected_loss, expected) = loss_and_gradients(model), loss_and_gradients(fresh)
     tolerance = 2e-2 if format == "llm.int8" else 1e-4
@@ -153,7 +158,7 @@ def test_a_quantized_model_is_its_dequantized_self(family, format):
     quantize_model(other, format)
     other.load_state_dict(copy.deepcopy(model).bfloat16().float().state_dict())
     for name in report.formats:
-        assert_same_bits(other.get_submodule(name).weight.parts(), model.get_submodule(name).weight.parts())
+        assert_same_bits(weight_of(other, name).parts(), weight_of(model, name).parts())
 
 
 def mixed():

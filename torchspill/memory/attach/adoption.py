@@ -46,7 +46,8 @@ class Adopter:
         """Refuses what cannot be managed, before anything is changed."""
         refuse_scripted(model)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            tensor = tensor.qdata if isinstance(tensor, PackedTensor) else private.local_part(tensor)
+            tensor = private.local_part(tensor)
+            tensor = tensor.qdata if isinstance(tensor, PackedTensor) else tensor
             if isinstance(tensor, PagedTensor):
                 owner = storage_of(tensor).pager
                 if owner is not self._pager and not owner.closed:
@@ -118,8 +119,8 @@ class Adopter:
         # functional_call puts tensors that are not parameters in their places.
         if not isinstance(parameter, nn.Parameter) or nn.parameter.is_lazy(parameter):
             return
-        if isinstance(parameter, PackedTensor):
-            for part in parameter.parts():
+        if isinstance(packed := private.local_part(parameter), PackedTensor):
+            for part in () if self.sharding.is_gathered(parameter) else packed.parts():
                 self._adopt(part, Label(Kind.PARAMETER, name), rename)
             return
         if isinstance(parameter, PagedParameter):

@@ -16,6 +16,7 @@ from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.parameter import page_gradient_as
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.memory.stateful.blocks import Kind, Label
+from torchspill.quant.packed import PackedTensor
 
 
 class Shard(NamedTuple):
@@ -39,13 +40,14 @@ class Sharding:
             if is_managed(module):
                 if record not in self._groups:
                     self._groups[record] = weakref.ref(group)
-                    private.keep_fsdp_shard_if(record, _share_paged_storage)
+                    private.keep_fsdp_shard_if(record, _needs_no_padding)
                 shards.append(Shard(name, *private.fsdp_shard(record)))
         return shards
 
     def is_gathered(self, parameter: Tensor) -> bool:
         # A sharded one is told apart at once, so that each step does not search for each of them.
-        if isinstance(private.local_part(parameter), PagedTensor):
+        local = private.local_part(parameter)
+        if isinstance(local.qdata if isinstance(local, PackedTensor) else local, PagedTensor):
             return False
         return any(parameter is private.fsdp_gathered(record) for record in self._groups)
 
@@ -76,5 +78,7 @@ def _page_whole_gradient(group: weakref.ref[Any], record: weakref.ref[Any], gath
         page_gradient_as(gathered, owner.pager, label)
 
 
-def _share_paged_storage(shard: Tensor, flat: Tensor) -> bool:
+def _needs_no_padding(shard: Tensor, flat: Tensor) -> bool:
+    if isinstance(shard, PackedTensor):  # It is padded as it is gathered, if it knows how far.
+        return bool(shard._origin.shard_rows)
     return all(isinstance(t, PagedTensor) for t in (shard, flat)) and storage_of(shard) is storage_of(flat)
