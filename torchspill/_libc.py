@@ -4,6 +4,8 @@ import ctypes
 import functools
 import mmap
 import os
+from collections.abc import Iterator
+from typing import NamedTuple
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
@@ -24,6 +26,7 @@ def library() -> ctypes.CDLL:
     libc.mmap.restype = pointer
     libc.munmap.argtypes = [pointer, size]
     libc.madvise.argtypes = [pointer, size, integer]
+    libc.memmove.argtypes = libc.memcmp.argtypes = [pointer, pointer, size]
     return libc
 
 
@@ -50,14 +53,34 @@ def advise(address: int, nbytes: int, advice: int) -> None:
     library().madvise(address, nbytes, advice)
 
 
-def mapping_at(address: int) -> tuple[bool, bool]:
-    """Whether the memory at an address is (shared with a file or a process, read from a file)."""
+class Mapping(NamedTuple):
+    """``inode`` is 0 unless it shows a file, from ``offset``."""
+
+    start: int
+    stop: int
+    is_shared: bool
+    offset: int
+    inode: int
+
+
+def mappings() -> Iterator[Mapping]:
+    """This process's, by address."""
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
-            span, permissions, _, _, inode = line.split(maxsplit=5)[:5]
-            if address < int(span.partition(b"-")[2], 16):
-                return permissions.endswith(b"s"), inode != b"0"
-    return False, False
+            span, permissions, offset, _, inode = line.split(maxsplit=5)[:5]
+            start, _, stop = span.partition(b"-")
+            yield Mapping(
+                int(start, 16), int(stop, 16), permissions.endswith(b"s"), int(offset, 16), int(inode)
+            )
+
+
+def mapping_at(address: int) -> tuple[bool, bool]:
+    """Whether the memory at an address is (shared with a file or a process, read from a file)."""
+    return next(((m.is_shared, m.inode != 0) for m in mappings() if address < m.stop), (False, False))
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def buffer_at(address: int, nbytes: int) -> memoryview:

@@ -48,7 +48,8 @@ def assert_same_bits(actual, expected, where=""):
 
 def assert_paged_within_budget(manager):
     stats = manager.stats()
-    assert stats.bytes_written > 0 and stats.bytes_read > 0
+    assert stats.bytes_read > 0
+    assert stats.bytes_written > 0 or "read in place" in manager.report()
     assert stats.peak_bytes["cpu"] <= stats.budget_bytes["cpu"]
     if "cuda" in stats.peak_bytes:
         assert stats.bytes_uploaded > 0 and stats.bytes_downloaded > 0

@@ -378,3 +378,12 @@ def before_each_checkpoint_write(patch, action):
         return append(*arguments)
 
     patch.setattr(writing.DataFile, "append", after_the_action)
+
+
+def read_in_place(manager, path):
+    """The tensors of a safetensors file, as a load has them before transformers sees them."""
+    return weights.read_weights(path, weights.WeightFiles(manager._pager, in_place=True))
+
+
+def pretend_file_system(patch, kind):
+    patch.setattr(weights, "file_system_of", lambda path: kind)

@@ -1,6 +1,7 @@
 """Ops, their schemas and the dispatcher's keys."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -22,6 +23,23 @@ def as_in_a_kernel() -> contextlib.AbstractContextManager[None]:
     """``__torch_dispatch__`` switches lazy conjugation and negation off, but kernels rely on them."""
     excluded = C._dispatch_tls_local_exclude_set() - _LAZY_KEYS
     return C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), excluded)  # type: ignore[no-any-return]
+
+
+_NO_WATCHERS = C.DispatchKeySet(Key.BackendSelect), _AUTOCAST_KEYS
+
+
+@contextlib.contextmanager
+def as_on_a_new_thread() -> Iterator[None]:
+    """No mode, transform or autocast sees the ops inside."""
+    with C._ForceDispatchKeyGuard(*_NO_WATCHERS), C.DisableTorchFunction():
+        yield
+
+
+def compute_on_this_thread_alone() -> None:
+    """torch has only a setting for the whole process. OpenMP's is for each thread."""
+    torch.get_num_threads()  # The first call on a thread would undo it.
+    if (limit := getattr(ctypes.CDLL(None), "omp_set_num_threads", None)) is not None:
+        limit(1)
 
 
 def dispatch_keys() -> tuple[Any, Any]:
@@ -125,6 +143,11 @@ def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         C._SetExcludeDispatchKeyGuard(Key.PythonTLSSnapshot, False),  # See intercept_for_wrappers.
     ):
         return op._op_dk(Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_python_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For an op with one kernel for every device, which is written in Python and so can take wrappers."""
+    return op.redispatch(C.DispatchKeySet(Key.CPU), *args, **kwargs)
 
 
 def run_foreach_slowly(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

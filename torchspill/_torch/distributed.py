@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspill._torch.base import Key, Op
-
 
 def is_distributed(tensor: object) -> bool:
     """Whether it is a DTensor."""
@@ -41,11 +39,6 @@ def checkpoint_location(file: str, offset: int, length: int) -> object:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
-
-
-def run_cpu_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a kernel that is written in Python, and so can take wrappers."""
-    return op._op_dk(Key.CPU, *args, **kwargs)
 
 
 def wait_for_functional_collective(tensor: Tensor) -> None:

@@ -41,10 +41,11 @@ def streaming(files: WeightFiles, quantizer: Quantizer) -> Iterator[None]:
     ) -> Any:
         """transformers does the renaming, casting and merging, on tensors that are already paged."""
         nonlocal has_loaded
-        has_loaded, as_read = True, quantizer.start(model)
+        has_loaded = True
         if state_dict is None:
-            read = (entry for path in checkpoint_files or () for entry in read_weights(Path(path), files))
-            state_dict = {name: as_read(name, weight) for name, weight in read}
+            state_dict = {}
+            for path in checkpoint_files or ():
+                state_dict |= read_weights(Path(path), files)
         result = original(model, state_dict, checkpoint_files, *args, **kwargs)
         state_dict.clear()
         quantizer.note_unloaded(model)

@@ -1,27 +1,55 @@
-"""Streams a pretrained model's weight files into a manager."""
+"""Makes a pretrained model's weight files the sources of paged tensors."""
 
+import bisect
 import json
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from torchspill import _libc
 from torchspill._progress import with_progress
-from torchspill._sizes import MIB
+from torchspill._sizes import KIB
 from torchspill.errors import FormatError
-from torchspill.memory.paged.lender import Lender
-from torchspill.memory.paged.tensor import wrap
+from torchspill.memory.paged import rearranging
+from torchspill.memory.paged.lender import Lender, storage_of
+from torchspill.memory.paged.tensor import PagedTensor, wrap
 from torchspill.memory.stateful.blocks import Kind, Label
-from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, empty_storage
+from torchspill.memory.tiers.folder import file_system_of
+from torchspill.memory.tiers.source_file import SourceFile
+from torchspill.memory.tiers.sources import Checked, Converted, FileBytes, Source
+from torchspill.quant import QTensor
 from torchspill.quant.files.safetensors import METADATA_KEY, assemble, check_header
+from torchspill.quant.formats import stored_format
 from torchspill.quant.packed import PackedTensor
 
-# Mapped pages count in RSS, so a file is mapped anew after this much of it has been read.
-_BYTES_FOR_EACH_MAPPING = 32 * MIB
+# The size of a unit, and what looks at some, as rows of bytes, when they are first read. It may raise.
+Check: TypeAlias = tuple[int, Callable[[Tensor], None]]
+
+_BYTES_CHECKED_AT_ONCE = 64 * KIB
+# On these, a file that is open outlives its name, and every write to it shows in its times.
+_KEEP_OPEN_FILES = frozenset(
+    (
+        "bcachefs",
+        "btrfs",
+        "erofs",
+        "ext2",
+        "ext3",
+        "ext4",
+        "f2fs",
+        "overlay",
+        "squashfs",
+        "tmpfs",
+        "xfs",
+        "zfs",
+    )
+)
 
 
 def shard_names(index: Path) -> list[str]:
@@ -38,112 +66,137 @@ def shard_names(index: Path) -> list[str]:
 
 def check_readable(path: Path) -> None:
     path.stat()  # An OSError if it is missing, and a FormatError if it is damaged.
-    _Reader(path)
+    _map(path)
 
 
 class WeightFiles:
-    def __init__(self, pager: Lender, in_place: bool | None) -> None:
-        self.pager = pager
+    """Those of one load. Tensors stay in their files, until ``finish`` copies the ones that may not."""
 
-    def open(self, path: Path) -> "WeightFile":
-        return WeightFile(self.pager)
+    def __init__(self, pager: Lender, in_place: bool | None) -> None:
+        self._pager, self._in_place = pager, in_place
+        self._to_copy: list[SourceFile] = []
+
+    def open(self, path: Path, hazard: str | None = None) -> "WeightFile":
+        """``hazard`` says why files of its kind cannot be counted on."""
+        file, system = SourceFile(path), file_system_of(path)
+        if system not in _KEEP_OPEN_FILES:
+            hazard = f"on {system}, deleting or replacing it may lose them"
+        reason = None
+        if self._in_place is None and hazard is not None:
+            reason = f"{hazard}. If it will be left alone, pass in_place=True"
+        elif self._in_place is not None and not self._in_place:
+            reason = "in_place=False"
+        if reason is not None:
+            self._to_copy.append(file)
+        self._pager.files[file.path] = reason
+        return WeightFile(file, self._pager)
 
     def finish(self) -> None:
-        pass
+        with self._pager.exclusive():
+            self._pager.copy_from(self._to_copy)
 
 
 class WeightFile:
-    def __init__(self, pager: Lender) -> None:
-        self._pager = pager
+    def __init__(self, file: SourceFile, pager: Lender) -> None:
+        self._file, self._pager = file, pager
+        self._mappings: list[_libc.Mapping] = []
 
-    def tensor(self, mapped: Tensor, name: str, check: "Check | None" = None) -> Tensor:
-        if check is not None:
-            check[1](mapped.reshape(-1).view(torch.uint8).view(-1, check[0]))
-        return blank_tensor(mapped, name, self._pager).copy_(mapped)
+    def tensor(self, mapped: Tensor, name: str, check: Check | None = None) -> Tensor:
+        """A paged tensor with the values of one that is mapped from the file, and has not been changed.
 
+        It is aligned as that is, since plain transformers computes with the mapped one.
+        """
+        offset = self._offset_of(mapped) if mapped.is_contiguous() and mapped.nbytes else None
+        layout = rearranging.contiguous(mapped.dtype, mapped.shape)
+        if offset is None:
+            return self.copy(mapped, name, check)
+        source: Source = FileBytes(self._file, offset, mapped.nbytes)
+        source = source if check is None else Checked(source, *check)
+        if check is not None or mapped.nbytes < SMALLEST_PAGED_BYTES:
+            first = empty_storage(min(mapped.nbytes, _BYTES_CHECKED_AT_ONCE), offset)
+            source.read(0, first.nbytes(), first.data_ptr())
+            if mapped.nbytes < SMALLEST_PAGED_BYTES:
+                return layout.over(first)
+        with self._pager.exclusive():
+            self._pager.tidy()
+            return wrap(*rearranging.create(self._pager, source, layout, name, alignment=1))
 
-Check = tuple[int, Callable[[Tensor], None]]
+    def _offset_of(self, mapped: Tensor) -> int | None:
+        """None if its reader has had to copy it, or the file has just been replaced."""
+        address = mapped.data_ptr()
+        for _ in range(2):
+            index = bisect.bisect_right(self._mappings, address, key=lambda each: each.start) - 1
+            if index >= 0 and address + mapped.nbytes <= (found := self._mappings[index]).stop:
+                return found.offset + address - found.start
+            self._mappings = [each for each in _libc.mappings() if each.inode == self._file.inode]
+        return None
+
+    def copy(self, values: Tensor, name: str, check: Check | None = None) -> Tensor:
+        if check is not None and values.nbytes:
+            check[1](values.reshape(-1).view(torch.uint8).view(-1, check[0]))
+        if values.nbytes < SMALLEST_PAGED_BYTES or not values.is_contiguous():
+            return values.clone()
+        with self._pager.exclusive():
+            lead = values.data_ptr() % ALIGNMENT
+            blank = self._pager.create(values.nbytes, Label(Kind.TEMPORARY, name), lead)
+        return wrap(blank, rearranging.contiguous(values.dtype, values.shape)).copy_(values)
 
 
 def expanded(weight: PackedTensor, dtype: torch.dtype) -> Tensor:
-    return weight.qdata.new_empty(weight.shape, dtype=dtype).copy_(weight)
+    """Paged, if its blocks are. If those are still only in their file, they are decoded as they are read."""
+    qdata = weight.qdata
+    if isinstance(weight, QTensor) and isinstance(qdata, PagedTensor) and weight.is_contiguous():
+        storage, format = storage_of(qdata), stored_format(weight.ggml_dtype)
+
+        def decode(blocks: Tensor, target: Tensor) -> None:
+            target.view(dtype).copy_(QTensor(blocks.clone(), format.name).dequantize(dtype))
+
+        with storage.pager.exclusive():
+            if rearranging.is_unused(qdata) and (blocks := rearranging.source_of(qdata, qdata.dtype)):
+                source = Converted(blocks, format.nbytes, format.block * dtype.itemsize, decode)
+                layout = rearranging.contiguous(dtype, weight.shape)
+                return wrap(*rearranging.create(storage.pager, source, layout, storage.label.name))
+    return qdata.new_empty(weight.shape, dtype=dtype).copy_(weight)
 
 
-def read_weights(path: Path, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
-    """Paged copies of a file's tensors, in the file's dtypes."""
-    reader, pager = _Reader(path), files.pager
-    paged = ((name, _page(name, reader, pager)) for name in with_progress("loading", reader.names))
-    return paged if reader.quantized is None else iter(assemble(path, dict(paged), reader.quantized).items())
+def read_weights(path: Path, files: WeightFiles) -> dict[str, Tensor]:
+    """A file's tensors, paged, in the file's dtypes."""
+    is_a_pickle = path.suffix != ".safetensors"
+    file = files.open(path, "torch.save would write over it" if is_a_pickle else None)
+    mapped, quantized = _map(path)
+    # torch.load has turned the bytes of a file from another kind of machine round, in its own pages.
+    read = file.copy if is_a_pickle and _is_swapped(path) else file.tensor
+    tensors = {
+        name: tensor.clone() if isinstance(tensor, PackedTensor) else read(tensor, name)
+        for name, tensor in with_progress("loading", mapped.items())
+    }
+    return tensors if quantized is None else assemble(path, tensors, quantized)
 
 
-def blank_tensor(like: Tensor, name: str, pager: Lender) -> Tensor:
-    """Contiguous, and paged unless it is tiny."""
-    # Aligned as in the file, like the mapped weights that transformers computes with.
-    lead = like.data_ptr() % ALIGNMENT
-    layout = Layout(like.dtype, like.shape, contiguous_strides(like.shape), 0)
-    if like.nbytes < SMALLEST_PAGED_BYTES:
-        return layout.over(empty_storage(like.nbytes, lead))
-    with pager.exclusive():
-        return wrap(pager.create(like.nbytes, Label(Kind.TEMPORARY, name), lead), layout)
+def _is_swapped(pickled: Path) -> bool:
+    with zipfile.ZipFile(pickled) as archive:
+        orders = [archive.read(name) for name in archive.namelist() if name.endswith("/byteorder")]
+    return any(order != sys.byteorder.encode() for order in orders)
 
 
-def _page(name: str, reader: "_Reader", pager: Lender) -> Tensor:
-    source = reader.tensor(name)
-    if isinstance(source, PackedTensor) or not source.is_contiguous() or not source.nbytes:
-        reader.count(source.nbytes)
-        return source.clone()
-    paged = blank_tensor(source, name, pager)
-    length = _BYTES_FOR_EACH_MAPPING // source.element_size()
-    del source
-    for index, target in enumerate(paged.view(-1).split(length)):
-        target.copy_(reader.tensor(name).view(-1)[index * length : (index + 1) * length])
-        reader.count(target.nbytes)
-    return paged
+def _map(path: Path) -> tuple[dict[str, Tensor], str | None]:
+    """Tensors that are not yet read, and the description of those that are the parts of quantized ones."""
+    from safetensors import SafetensorError, safe_open
 
-
-class _Reader:
-    """Gives tensors that are mapped from the file, and not yet read."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.quantized: str | None = None
+    try:
         if path.suffix == ".safetensors":
             check_header(path)
-        self._open()
-
-    def tensor(self, name: str) -> Tensor:
-        with self._naming_the_file():
-            return self._get(name)
-
-    def count(self, nbytes: int) -> None:
-        self._bytes_read += nbytes
-        if self._bytes_read >= _BYTES_FOR_EACH_MAPPING:
-            self._open()
-
-    def _open(self) -> None:
-        from safetensors import safe_open
-
-        self._bytes_read = 0
-        self._get: Callable[[str], Tensor]
-        with self._naming_the_file():
-            if self._path.suffix == ".safetensors":
-                file = safe_open(self._path, framework="pt")
-                self.names, self._get = list(file.keys()), file.get_tensor
-                self.quantized = (file.metadata() or {}).get(METADATA_KEY)
-            else:
-                tensors = torch.load(self._path, map_location="cpu", mmap=True, weights_only=True)
-                if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
-                    raise RuntimeError("it is not a state dict")
-                self.names, self._get = list(tensors), tensors.__getitem__
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        from safetensors import SafetensorError
-
-        try:
-            yield
-        except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
-            raise FormatError(
-                f"Cannot read the weights in {self._path}: {error}. "
-                "Download the model again, or save it again as safetensors."
-            ) from error
+            file = safe_open(path, framework="pt")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return tensors, (file.metadata() or {}).get(METADATA_KEY)
+        tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+            raise RuntimeError("it is not a state dict")
+        return tensors, None
+    except FormatError:
+        raise
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
+        raise FormatError(
+            f"Cannot read the weights in {path}: {error}. "
+            "Download the model again, or save it again as safetensors."
+        ) from error

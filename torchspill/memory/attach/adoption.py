@@ -25,6 +25,7 @@ from torchspill.memory.paged.parameter import (
 )
 from torchspill.memory.paged.tensor import PagedTensor, drop_own_attributes
 from torchspill.memory.pager.exclusion import deliver_signals
+from torchspill.memory.pager.pager import grain_for
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.quant.packed import PackedTensor
@@ -189,6 +190,8 @@ class Adopter:
         if not (can_swap(tensor) and self._pager.serves(tensor.device)):
             return False
         storage = self._pager.adopt(tensor.untyped_storage(), label)
+        if label.kind is Kind.PARAMETER and not storage.blocks:
+            storage.backing.grain = grain_for(tensor.shape, storage.nbytes, self._pager.block_bytes)
         swap_in(tensor, storage)
         self._page(storage)
         if storage.is_shared() and storage.nbytes:

@@ -45,7 +45,7 @@ def moved(call: Call, wrap: Callable[[PagedStorage, Layout], Tensor]) -> Tensor 
             ("on the host", source.label.role) if source.on_gpu and pager.options.updates_on_the_cpu else None
         )
         target = pager.create_in_blocks(
-            source.nbytes, Label(Kind.TEMPORARY, source.label.name, role), lead, device
+            source.nbytes, Label(Kind.TEMPORARY, source.label.name, role), lead, device, source.backing.grain
         )
         if target is None:
             return None

@@ -10,11 +10,12 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
 from torchspill.errors import TorchspillError
-from torchspill.memory.paged import crossing, elementwise, hits, kernels
+from torchspill.memory.paged import crossing, elementwise, experts, hits, kernels, rearranging, rows
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.lists import Lists, bump_versions
 from torchspill.memory.paged.op_facts import Call, OpFacts, Route, facts_of, map_tensors
+from torchspill.memory.pager.pager import grain_for
 from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, temporary_of
@@ -29,7 +30,9 @@ class Dispatcher:
         self._wrapper_class = wrapper_class
         self._routes: dict[Route, Callable[[Call], Any]] = {
             Route.COMPOSITE: self._composite,
-            Route.GATHER_SHARDS: lambda call: private.run_cpu_kernel(call.facts.op, call.args, call.kwargs),
+            Route.PYTHON_KERNEL: lambda call: private.run_python_kernel(
+                call.facts.op, call.args, call.kwargs
+            ),
             Route.SCATTER_GRADIENTS: self._scatter_gradients,
             Route.VIEW: lambda call: self._view(call.facts, call.args, call.kwargs),
             Route.METADATA: self._metadata,
@@ -67,7 +70,11 @@ class Dispatcher:
 
     @private.never_compiled
     def _run_slowly(self, call: Call) -> Any:
-        return self._fake(call) if private.is_faking() else self._routes[call.facts.route](call)
+        if private.is_faking():
+            return self._fake(call)
+        if call.facts.rearranges and (done := rearranging.run(call, self._wrapper_class)) is not None:
+            return self.wrap(*done) if isinstance(done, Paged) else done
+        return self._routes[call.facts.route](call)
 
     def _page_in_place(self, result: Any, sources: list[PagedStorage]) -> Any:
         """What ``_adopt_large`` does, for a hit. Each result of a list op goes by its own source."""
@@ -239,9 +246,16 @@ class Dispatcher:
         like = self._metadata(Call(facts_of(empty), call.args, options | where))
         if like.is_quantized or not self._can_page(like, device, source):
             return None
-        with source.pager.exclusive():
-            source.pager.prepare()
-            storage = source.pager.create(like.untyped_storage().nbytes(), temporary_of(source), 0, device)
+        pager, nbytes, label = source.pager, like.untyped_storage().nbytes(), temporary_of(source)
+        # What has another tensor's shape is its gradient or its state, and is used whole.
+        is_a_weight = call.facts.name.startswith("new_") and not (pager.in_forward or private.in_backward())
+        grain = grain_for(like.shape, nbytes, pager.block_bytes) if is_a_weight else 0
+        with pager.exclusive():
+            pager.prepare()
+            if is_a_weight and source.backing.is_unused and device == private.CPU:
+                storage = pager.create_unused(nbytes, label, grain)  # It may be given a part of the source.
+            else:
+                storage = pager.create(nbytes, label, 0, device, grain)
         return self.wrap(storage, Layout.of(like))
 
     @staticmethod
@@ -363,6 +377,10 @@ class Dispatcher:
                 storage.pager.deferrals.catch_up([storage])
         if elementwise.should_slice(call, operands, page_results):
             result = elementwise.run_sliced(call, operands, page_results)
+        elif call.facts.takes_rows:
+            result = rows.look_up(call, operands)
+        elif call.facts.takes_experts:
+            result = experts.multiply(call, operands)
         else:
             result = kernels.run_whole(call, operands)
         if page_results:

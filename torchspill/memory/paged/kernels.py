@@ -9,7 +9,6 @@ from torch import Tensor, UntypedStorage
 from torchspill import _gpu
 from torchspill import _torch as private
 from torchspill.memory.paged.op_facts import Call, Route, map_tensors
-from torchspill.memory.paged.rows import spans_of_rows
 from torchspill.memory.pager.leases import Lease, Span
 from torchspill.memory.pager.pager import Pager
 from torchspill.memory.stateful.blocks import Mode
@@ -82,14 +81,7 @@ def run_whole(call: Call, operands: Sequence[Operand]) -> Any:
 
 def _run_whole(call: Call, operands: Sequence[Operand]) -> Any:
     spans: list[Span] = []
-    for wrapper, storage, layout, mode in operands:
-        if (
-            call.facts.takes_rows
-            and wrapper is call.args[0]
-            and (some := spans_of_rows(call, storage, layout))
-        ):
-            spans += some
-            continue
+    for _, storage, layout, mode in operands:
         # A collective goes on using its frame, which could then not grow for an op on the rest.
         whole = call.facts.reads_whole_storage or (call.facts.route is Route.COLLECTIVE and storage.on_gpu)
         start, stop = (0, storage.nbytes) if whole else layout.byte_range()
@@ -98,14 +90,14 @@ def _run_whole(call: Call, operands: Sequence[Operand]) -> Any:
             stop = max(other.layout.byte_range()[1] for other in operands if other.storage is storage)
         spans.append((storage, start, stop, mode))
     with Pinned(call.facts.name, spans) as pinned:
-        result = _run_on_real_bytes(call, operands, pinned)
+        result = run_on_real_bytes(call, operands, pinned)
         if call.facts.route is Route.COLLECTIVE:
             for lease in pinned.leases.values():
                 lease.work, lease.can_wait = private.unbox_work(result), not call.facts.point_to_point
     return result
 
 
-def _run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) -> Any:
+def run_on_real_bytes(call: Call, operands: Sequence[Operand], pinned: Pinned) -> Any:
     """A function of its own, so that the real tensors are gone before their blocks are unpinned."""
     reals: dict[int, Tensor] = {}
     for wrapper, storage, layout, _ in operands:

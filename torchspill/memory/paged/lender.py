@@ -14,13 +14,13 @@ from torchspill.memory.options import Options
 from torchspill.memory.paged.deferral import Deferrals, DeferredOp
 from torchspill.memory.paged.norms import Norms
 from torchspill.memory.pager.allocator import Allocator
-from torchspill.memory.pager.gpu_pager import GpuPager
+from torchspill.memory.pager.file_pager import FilePager
 from torchspill.memory.stateful.blocks import Mode, Place
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.disk import DiskTier
 
 
-class Lender(GpuPager):
+class Lender(FilePager):
     """Nothing gets a storage's values before the ops that were deferred on it have run."""
 
     def __init__(self, options: Options, disk: DiskTier, allocator: Allocator) -> None:
@@ -62,6 +62,7 @@ class Lender(GpuPager):
         """Like ``copy_out``, but as a step of the schedule."""
         self.deferrals.catch_up([storage])
         storage.check_alive()
+        self.before_use([(storage, start, stop, Mode.READ)])
         return _gpu.retry_out_of_memory(lambda: self._copier.read(storage, start, stop), self.relieve_gpu)
 
     def copy_out(self, storage: PagedStorage, start: int, stop: int) -> UntypedStorage:
@@ -81,6 +82,7 @@ class Lender(GpuPager):
         self.catch_up(storage)
         storage.backing.norms = None
         self.tidy()
+        self.before_use([(storage, 0, storage.nbytes, Mode.READ)])
         if on_disk and not self._adoption_failed:
             with suppress(TorchspillError):  # On a full disk, the ordinary storage serves.
                 self.page_if_unshared(storage)

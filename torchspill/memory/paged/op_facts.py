@@ -15,8 +15,8 @@ from torchspill import _torch as private
 
 class Route(Enum):
     COMPOSITE = auto()  # Made of other ops. It arrives whole only under inference mode.
-    GATHER_SHARDS = auto()  # FSDP2's copy into an all-gather: a Python kernel that only reads its shards.
-    SCATTER_GRADIENTS = auto()  # Its copy into a reduce-scatter.
+    PYTHON_KERNEL = auto()  # Another library's, whose own ops show what it reads and writes.
+    SCATTER_GRADIENTS = auto()  # FSDP2's copy into a reduce-scatter.
     VIEW = auto()
     METADATA = auto()  # Reads or changes only a layout.
     SET = auto()
@@ -50,6 +50,7 @@ _PLAIN = _names("""
 """)
 _FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 _NORMS = _names("norm linalg_vector_norm linalg__powsum _foreach_norm _foreach_powsum")
+_REARRANGING = _names("_to_copy cat clone copy_ stack")
 _OVERWRITES = _names("copy_ fill_ zero_ _foreach_copy_ _foreach_zero_")
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _LAYOUT_QUERIES = _names("is_same_size is_set_to is_pinned _has_same_storage_numel")
@@ -68,7 +69,12 @@ _OWN_ROUTES = {
     "_to_copy": Route.CONVERT,
     "record_stream": Route.RECORD_STREAM,
 }
-_FSDP_ROUTES = {"fsdp::all_gather_copy_in": Route.GATHER_SHARDS, "fsdp::chunk_cat": Route.SCATTER_GRADIENTS}
+_OTHERS_ROUTES = {
+    "fsdp::all_gather_copy_in": Route.PYTHON_KERNEL,
+    "fsdp::chunk_cat": Route.SCATTER_GRADIENTS,
+    "transformers::grouped_mm_fallback": Route.PYTHON_KERNEL,
+    "transformers::grouped_mm_fallback_backward": Route.PYTHON_KERNEL,
+}
 # Asking whether one of these is a tensor is slow, as Tensor has a metaclass.
 _SCALARS = frozenset({bool, int, float, type(None)})
 
@@ -93,6 +99,10 @@ class OpFacts:
     norm: bool = False
     # Whether it reads only some rows of its first argument.
     takes_rows: bool = False
+    # Whether it multiplies runs of rows, each by its own matrix of a stack.
+    takes_experts: bool = False
+    # Whether its result has only its operands' values, perhaps in another order or dtype.
+    rearranges: bool = False
     has_out: bool = False
     overwrites_self: bool = False
     blank: bool = False
@@ -114,7 +124,7 @@ def facts_of(op: private.Op) -> OpFacts:
     declared = private.declared_writes(op)
     if namespace not in ("aten", "torchspill", "torchspill_utils"):
         # Collectives do not declare their writes, and other libraries' ops may not.
-        route = Route.COLLECTIVE if namespace == "c10d" else _FSDP_ROUTES.get(schema.name, Route.KERNEL)
+        route = Route.COLLECTIVE if namespace == "c10d" else _OTHERS_ROUTES.get(schema.name, Route.KERNEL)
         if route is Route.KERNEL and private.is_composite(op):
             route = Route.COMPOSITE
         return OpFacts(
@@ -152,7 +162,9 @@ def facts_of(op: private.Op) -> OpFacts:
         into=_out_variant(op) if name in _ELEMENTWISE else None,
         fused_optimizer=fused,
         norm=name in _NORMS and not has_out,
-        takes_rows=name in ("embedding", "index_select") and not has_out,
+        takes_rows=name in ("embedding", "index", "index_select") and not has_out,
+        takes_experts=name in ("_grouped_mm", "ggml_grouped_matmul"),
+        rearranges=name in _REARRANGING and not has_out,
         has_out=has_out,
         overwrites_self=name in _OVERWRITES,
         blank=name in _BLANK_FACTORIES,

@@ -32,7 +32,7 @@ class Handover:
         self._leases.observe(HAND_OVER, modes)
         ram.prefetch()
         self.start(source)
-        lines_up = source.backing.lead == target.backing.lead
+        lines_up = (source.backing.lead, source.backing.grain) == (target.backing.lead, target.backing.grain)
         if is_last_use and lines_up and len(source.blocks) == 1 and len(source.blocks[0].pieces) == 1:
             self._move_memory(source.blocks[0], target.blocks[0])
             return

@@ -46,6 +46,8 @@ class InPlace:
         self.largest = 0
         self.limit = cache.target
         self.nbytes = self.peak_bytes = 0
+        # While it has everything else: room that is kept for weights that are still in blocks.
+        self.promised = 0
         self._bytes_by_kind = dict.fromkeys(Kind, 0)
         self._passes = 0
         # By the id of the ordinary storage, oldest first, and activations by their pass too.
@@ -83,7 +85,7 @@ class InPlace:
 
     def needs_narrowing(self) -> bool:
         if self.has_everything:
-            self.limit = self.cache.target
+            self.limit = self.cache.target - self.promised
             return self.nbytes > self.limit
         return self.limit > self.cache.capacity // _SHARES_IN_A_BUDGET
 
@@ -95,7 +97,7 @@ class InPlace:
         largest = min(largest, at_most)
         while (staying := sum(size for size in sizes if size <= largest)) > capacity // _SHARES_IN_A_BUDGET:
             largest //= 2
-        self.has_everything, self.largest = False, largest
+        self.has_everything, self.largest, self.promised = False, largest, 0
         self._set_limit(staying)
         return [weakref.ref(storage) for storage in self.live_storages() if storage.nbytes > largest]
 

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _gpu, _libc
 from torchspill import _torch as private
-from torchspill._libc import PAGE
+from torchspill._libc import HUGE_PAGE, PAGE
 from torchspill._sizes import MIB
 from torchspill.errors import BudgetError, TorchspillError
 from torchspill.memory.options import Options
@@ -41,6 +41,8 @@ _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
 _BLOCKS_IN_A_BUDGET = 16
 _SECONDS_BETWEEN_CHECKS_IN_PLACE = 0.01
+_FEWEST_EXPERTS, _NARROWEST_EXPERT, _BLOCKS_IN_A_STACK = 4, 16, 64
+_FINEST_GRAIN = 4 * PAGE
 ACTIVATION = Label(Kind.ACTIVATION, "the forward pass")
 _BORROWED = (
     "A tensor that borrows its memory, as torch.from_numpy's do, is being paged. It and the array will no "
@@ -52,6 +54,15 @@ _BORROWED = (
 def block_bytes_for(limit: int) -> int:
     """A power of two, so that slices of any dtype end where blocks do."""
     return min(1 << max(limit // _BLOCKS_IN_A_BUDGET, PAGE).bit_length() - 1, _LARGEST_BLOCK)
+
+
+def grain_for(shape: Sequence[int], nbytes: int, block_bytes: int) -> int:
+    """The size of a tensor's blocks if it looks like a stack of experts, else 0."""
+    if len(shape) != 3 or shape[0] < _FEWEST_EXPERTS or min(shape[1:]) < _NARROWEST_EXPERT:
+        return 0
+    # Only whole huge pages fault in quickly.
+    least = HUGE_PAGE if nbytes >= _BLOCKS_IN_A_STACK * HUGE_PAGE // 2 else _FINEST_GRAIN
+    return min(1 << max(nbytes // max(shape[0], _BLOCKS_IN_A_STACK), least).bit_length() - 1, block_bytes)
 
 
 class Pager:
@@ -111,6 +122,7 @@ class Pager:
         return self.ram.pinned_bytes + (0 if self.gpu is None else self.gpu.pinned_bytes)
 
     def _free(self, backing: Backing, blocks: list[Block]) -> None:
+        backing.is_unused = False
         self._exposure.forget(backing)
         if self.gpu is not None:
             self.gpu.free(blocks)
@@ -268,7 +280,9 @@ class Pager:
             self.gpu.shrink_to_fit()
         in_place = self.in_place[private.CPU]
         # What was in place and has been freed is kept for the next step, as the pool of blocks is.
-        managed = in_place.peak_bytes if in_place.has_everything else self.ram.host.used_bytes
+        managed = self.ram.host.used_bytes
+        if in_place.has_everything:
+            managed += in_place.peak_bytes - self.ram.bytes_set_aside
         if self._room.measure_unmanaged(managed + in_place.leaving_bytes + self.ram.made_room_for):
             self.ram.limit = self._room.limit
         for in_place in self.in_place.values():
@@ -318,7 +332,8 @@ class Pager:
     def is_spilling(self) -> bool:
         """Whether a model has run, and some blocks have had to leave the device that computes."""
         if self.gpu is None:
-            return self.forecast.passes > 0 and self.ledger.total(self.ram.disk.name) > 0
+            is_moving = self.forecast.passes > 0 and not self.in_place[private.CPU].has_everything
+            return is_moving and self.ledger.total(self.ram.disk.name) > 0
         return self.forecast.passes > 0 and (self.gpu.is_spilling or self.options.updates_on_the_cpu)
 
     def note_write(self, storage: PagedStorage) -> None:
@@ -348,24 +363,28 @@ class Pager:
     # --- Taking storages in ---
 
     def create(
-        self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU
+        self, nbytes: int, label: Label, lead: int = 0, device: torch.device = private.CPU, grain: int = 0
     ) -> PagedStorage:
         """A storage of zeros."""
-        if (storage := self.create_in_blocks(nbytes, label, lead, device)) is None:
+        if (storage := self.create_in_blocks(nbytes, label, lead, device, grain)) is None:
             with private.without_dispatch():
                 zeros = empty_storage(nbytes, lead, device).fill_(0)  # type: ignore[attr-defined]
             storage = self.adopt(zeros, label)
+            storage.backing.grain = grain
             del zeros
             self.page_if_unshared(storage)
         return storage
 
     def create_in_blocks(
-        self, nbytes: int, label: Label, lead: int, device: torch.device
+        self, nbytes: int, label: Label, lead: int, device: torch.device, grain: int = 0
     ) -> PagedStorage | None:
         """None if it should be in place."""
-        backing = Backing(label, nbytes, lead, device)
+        backing = Backing(label, nbytes, lead, device, grain=grain)
         if self.closed or not nbytes or self._find_room_in_place(backing):
             return None
+        return self._new_in_blocks(backing)
+
+    def _new_in_blocks(self, backing: Backing) -> PagedStorage:
         storage = self._register(PagedStorage(self, self._forget, backing))
         storage.move_to_blocks(self._new_blocks(backing))
         return storage
@@ -413,7 +432,7 @@ class Pager:
         return storage
 
     def _new_blocks(self, backing: Backing) -> list[Block]:
-        total, size = backing.padded_bytes, self.block_bytes
+        total, size = backing.padded_bytes, backing.grain or self.block_bytes
         starts = enumerate(range(0, total, size))
         return [
             Block(backing, index, start, min(size, total - start), self.ledger) for index, start in starts
@@ -433,7 +452,15 @@ class Pager:
         self.start_moving(storage.device)
         if storage.ordinary is None or storage.is_aliased():
             return
-        ordinary, lives_in_its_window = storage.ordinary, storage.lives_in_its_window()
+        lives_in_its_window = storage.lives_in_its_window()
+        self._move_to_blocks(storage)
+        if lives_in_its_window:
+            self._exposure.window(storage)  # Its address may still be in use.
+        self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
+
+    def _move_to_blocks(self, storage: PagedStorage) -> None:
+        ordinary = storage.ordinary
+        assert ordinary is not None
         norms = self._norms_to_keep(storage)
         self.note_write(storage)
         storage.backing.lead, storage.backing.shift = lead_of(ordinary.data_ptr(), storage.device), 0
@@ -449,10 +476,6 @@ class Pager:
             raise
         storage.move_to_blocks(blocks)
         storage.backing.norms = norms
-        del ordinary
-        if lives_in_its_window:
-            self._exposure.window(storage)  # Its address may still be in use.
-        self._check_unmanaged()  # What was copied is now a hole in the heap, and many may come at once.
 
     def _norms_to_keep(self, storage: PagedStorage) -> list[Any] | None:
         """A last look at a storage's values, before they go into blocks."""

@@ -40,6 +40,7 @@ class RamCache(Cache[Block, Block | None]):
         self.pinned_bytes = 0
         self.transfers = Transfers(block_bytes)
         self.pinned: PinnedPool | None = None
+        self.has_sources = False
 
     @property
     def capacity(self) -> int:
@@ -97,7 +98,7 @@ class RamCache(Cache[Block, Block | None]):
 
     def prefetch(self) -> None:
         """Starts the reads that the plan wants by now, as far as there is room without waiting."""
-        if self.disk.used_bytes:
+        if self.disk.used_bytes or self.has_sources:
             self.outlook.look_ahead(self._prefetch_blocks)
 
     def _prefetch_blocks(self, _: PagedStorage, blocks: list[Block]) -> bool:
@@ -144,7 +145,7 @@ class RamCache(Cache[Block, Block | None]):
                 backing.memory.clear()
         else:
             if not isinstance(backing.memory, HostRegion):
-                backing.memory = self.host.reserve(backing.padded_bytes)
+                backing.memory = self.host.reserve(backing.padded_bytes, backing.grain)
             backing.memory.commit(block.start, block.size)
         if read and block.copy is not None:
             self._start("read", block, block.copy)
@@ -290,7 +291,7 @@ class RamCache(Cache[Block, Block | None]):
     # --- Transfers ---
 
     def _start(self, verb: str, block: Block, copy: FileCopy) -> None:
-        cargo = block.backing.label.cargo(verb, block.size)
+        cargo = block.backing.label.cargo(verb, copy.region.stored_bytes_of(block.size))
         transfer = Transfer(cargo, *copy, block.buffers(), block, block.copies)
         self.transfers.start(transfer)
         block.transfer = transfer
@@ -362,18 +363,19 @@ class RamCache(Cache[Block, Block | None]):
 
     def check_on_disk(self, block: Block) -> None:
         """For a block that is about to be read where no checksum can see."""
-        if (
-            not block.is_in_ram
-            and block.copy is not None
-            and block.copy.region.has_checksum(block.copy.offset)
-        ):
-            with self._reading_now(block, block.copy, block.size) as (region, at):
+        if block.is_in_ram or block.copy is None:
+            return
+        region, at = block.copy
+        if isinstance(region, DiskRegion) and region.has_checksum(at):
+            with self._reading_now(block, block.copy, block.size):
                 region.check(at, block.size)
 
     @contextlib.contextmanager
     def _reading_now(self, block: Block, copy: FileCopy, nbytes: int) -> Iterator[FileCopy]:
         history, is_checked = self.transfers.history, copy.region.has_checksum(copy.offset)
-        cargo = block.backing.label.cargo("read", block.size if is_checked else nbytes)
+        cargo = block.backing.label.cargo(
+            "read", block.size if is_checked else copy.region.stored_bytes_of(nbytes)
+        )
         try:
             with history.stalled(cargo), history.transferring(cargo):
                 yield copy

@@ -1,5 +1,8 @@
 """What a manager has done, for people."""
 
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
 from torchspill._sizes import format_size
 from torchspill.memory.report.advice import Habits, advice
 from torchspill.memory.report.stats import Stats
@@ -7,7 +10,9 @@ from torchspill.memory.report.stats import Stats
 _CAUSES_SHOWN = 3
 
 
-def format_report(stats: Stats, habits: Habits) -> str:
+def format_report(stats: Stats, habits: Habits, files: Mapping[Path, str | None]) -> str:
+    """``files`` has those that weights were loaded from, and why each was copied, if it was."""
+
     def peak(tier: str) -> str:
         budget = stats.budget_bytes[tier]
         within = "" if budget is None else f" of a {format_size(budget)} budget"
@@ -27,12 +32,21 @@ def format_report(stats: Stats, habits: Habits) -> str:
         "waiting": _waiting(stats, habits),
         "schedule": f"{stats.compute_steps_foreseen:,} of {stats.compute_steps:,} compute steps foreseen",
     }
-    if not (stats.bytes_written or stats.bytes_downloaded):
+    is_rereading = files and stats.compute_steps_foreseen
+    if not (stats.bytes_written or stats.bytes_downloaded or is_rereading):
         rows["schedule"] = "none is needed while everything fits"
     if stats.shared_bytes:
         rows["not paged"] = f"{format_size(stats.shared_bytes)}, shared with ordinary tensors or arrays"
-    lines = [*rows.items(), *(("try", text) for text in advice(stats, habits))]
+    lines = [*rows.items(), *(("weights", text) for text in _weights(files))]
+    lines += [("try", text) for text in advice(stats, habits)]
     return "\n".join(["torchspill", *(f"  {name:<10}{text}" for name, text in lines)])
+
+
+def _weights(files: Mapping[Path, str | None]) -> Iterator[str]:
+    for reason in dict.fromkeys(files.values()):
+        first, *others = (path for path in files if files[path] == reason)
+        named = f"{first} and {len(others)} more" if others else str(first)
+        yield f"read in place from {named}" if reason is None else f"copied from {named}: {reason}"
 
 
 def _waiting(stats: Stats, habits: Habits) -> str:

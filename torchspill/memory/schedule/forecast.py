@@ -7,14 +7,14 @@ The forecast is only a hint: a pass that departs from it is slower, never wrong.
 
 import operator
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchspill.memory.schedule.planner import Plan, make_plan
 from torchspill.memory.schedule.roles import Roles
 from torchspill.memory.schedule.schedule import HAND_OVER, Access, Schedule, Step
-from torchspill.memory.stateful.blocks import Block, Frame, Kind, Label, Mode
+from torchspill.memory.stateful.blocks import Backing, Block, Frame, Kind, Label, Mode
 from torchspill.memory.stateful.storage import PagedStorage
 
 _LONGEST_RECORDING = 300_000
@@ -34,6 +34,9 @@ class Forecast:
         self.updated = False
         self.steps_seen = 0
         self.steps_foreseen = 0
+        # Whether this pass has used most of some stack of experts. Until then, none is read ahead.
+        self.uses_most_experts = False
+        self._routed: defaultdict[Backing, set[Block]] = defaultdict(set)
         self._misses = 0
         self._outlooks: list[Outlook] = []
         self._recording: list[tuple[str, Mapping[Block, Mode]]] = []
@@ -66,6 +69,8 @@ class Forecast:
         self.updated = False
         self.position = -1
         self._misses = 0
+        self.uses_most_experts = False
+        self._routed.clear()
         self.schedule = next((self._known[key] for key in self._keys if key in self._known), None)
 
     def _learn(self) -> None:
@@ -94,7 +99,7 @@ class Forecast:
         self.schedule = None
         for outlook in self._outlooks:
             outlook.plan = outlook.schedule = None
-        for kept in (self._known, self._recording, self.roles):
+        for kept in (self._known, self._recording, self.roles, self._routed):
             kept.clear()
 
     def note_write(self, label: Label) -> None:
@@ -108,10 +113,12 @@ class Forecast:
         self.steps_seen += 1
         if self.schedule is None:
             return range(0)
-        expected = self.position + 1
-        found = self.schedule.locate(op, next(iter(blocks)).role, expected)
+        expected, first = self.position + 1, next(iter(blocks))
+        if first.backing.grain and not self.uses_most_experts:
+            self._note_routed(first.backing, blocks)
+        found = self.schedule.locate(op, first.role, expected)
         if found is None:
-            self._misses += 1
+            self._misses += not first.backing.grain  # Each pass has its own experts.
             return range(0)
         self._misses = 0
         self.steps_foreseen += 1
@@ -119,6 +126,13 @@ class Forecast:
         for outlook in self._outlooks if found < expected else ():
             outlook.prefetched_to = found
         return range(min(found, expected), max(found, expected))
+
+    def _note_routed(self, stack: Backing, blocks: Iterable[Block]) -> None:
+        self._routed[stack].update(block for block in blocks if block.backing is stack)
+        if 2 * len(self._routed[stack]) * stack.grain > stack.nbytes:
+            self.uses_most_experts = True
+            for outlook in self._outlooks:
+                outlook.prefetched_to = self.position
 
     # --- Predictions ---
 
@@ -181,7 +195,8 @@ class Outlook:
             return
         for position in range(max(self.prefetched_to, now) + 1, self.plan.horizon[now] + 1):
             for storage, blocks in forecast.storages_at(self.schedule, position, to_read=True):
-                if not prefetch(storage, blocks):
+                is_likely = forecast.uses_most_experts or not storage.backing.grain
+                if is_likely and not prefetch(storage, blocks):
                     return
             self.prefetched_to = position
 

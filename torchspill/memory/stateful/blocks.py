@@ -19,6 +19,7 @@ from torchspill.memory.tiers.disk import DiskRegion
 from torchspill.memory.tiers.history import Cargo
 from torchspill.memory.tiers.host import HostRegion
 from torchspill.memory.tiers.pinned import Piece
+from torchspill.memory.tiers.sources import SourceRegion
 from torchspill.memory.tiers.transfers import Transfer
 from torchspill.memory.tiers.window import Window
 
@@ -89,6 +90,12 @@ class Backing:
     # On the CPU, its blocks are parts of this. Those for a GPU have pinned pieces, and may hand one over.
     memory: HostRegion | Piece | None = None
     disk: DiskRegion | None = None
+    # Where its first values came from, if that was the user's files. See Note [Sources].
+    source: SourceRegion | None = None
+    # Whether nothing has used it yet, so that it is as it was made: its source, or else zeros.
+    is_unused: bool = False
+    # Of a stack of experts, which ops use a few at a time: the size of its blocks. Otherwise 0.
+    grain: int = 0
     blocks_in_memory: int = 0
     window: Window | None = None
     # Norms that were taken ahead of time. Whatever may change the values drops them.
@@ -125,7 +132,7 @@ class Backing:
 class FileCopy(NamedTuple):
     """Where a block can be read from. Only a block's own part of the spill file is ever written."""
 
-    region: DiskRegion
+    region: DiskRegion | SourceRegion
     offset: int
 
 

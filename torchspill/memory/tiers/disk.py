@@ -67,6 +67,9 @@ class DiskRegion(Region):
     def has_checksum(self, offset: int) -> bool:
         return self._checksums is not None and offset in self._checksums
 
+    def stored_bytes_of(self, nbytes: int) -> int:
+        return nbytes
+
     def forget_checksums(self) -> None:
         """Its blocks may be written unseen. Each gets a new one when it is next loaded or stored."""
         if self._checksums is not None:
@@ -145,7 +148,7 @@ class DiskTier(Tier):
         super().__init__()
         self.folder = default_folder() if folder is None else folder
         self.budget = budget
-        self._checksums = checksums
+        self.has_checksums = checksums
         self._file: SpillFile | None = SpillFile(self.folder)
         self._extents = Extents()
         self._lock = threading.Lock()
@@ -168,7 +171,8 @@ class DiskTier(Tier):
         with self._lock:
             while self._freed:
                 self._extents.give(*self._freed.popleft())
-            region = DiskRegion(self._file, self._extents.take(nbytes), nbytes, self._freed, self._checksums)
+            start = self._extents.take(nbytes)
+            region = DiskRegion(self._file, start, nbytes, self._freed, self.has_checksums)
             end = self._extents.end
             try:
                 self._check_budget(end)

@@ -70,8 +70,9 @@ class HostTier(Tier):
         self._pool_by_age: dict[HostRegion, None] = {}
         self._pool_by_size: dict[int, dict[HostRegion, None]] = {}
 
-    def reserve(self, nbytes: int) -> HostRegion:
-        return HostRegion(self, nbytes, self._huge_pages)
+    def reserve(self, nbytes: int, block_bytes: int = 0) -> HostRegion:
+        """``block_bytes``, for one that is cut finer than most."""
+        return HostRegion(self, nbytes, self._huge_pages and block_bytes % HUGE_PAGE == 0)
 
     def pool(self, region: HostRegion) -> None:
         """Takes a region that is wholly committed."""

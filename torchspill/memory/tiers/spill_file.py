@@ -32,7 +32,7 @@ class SpillFile:
                 "Pass spill_dir= a folder that you can write to."
             ) from error
         weakref.finalize(self, os.close, self.fd).atexit = False
-        self.direct = self._set_direct(True)
+        self.direct = set_direct(self.fd, True)
 
     def grow(self, nbytes: int) -> None:
         # The spare page is never written, so no write can hide a truncation by restoring the length.
@@ -97,24 +97,13 @@ class SpillFile:
                 if error.errno != errno.EINVAL or not was_direct:
                     raise self._failure(verb, error) from error
                 # Some file systems accept the flag, and refuse the transfer.
-                self.direct = self._set_direct(False)
+                self.direct = set_direct(self.fd, False)
                 continue
             if count == 0:
                 full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 raise self._short_read() if verb == "read" else self._failure(verb, full)
             offset += count
-            while buffers and count >= len(buffers[0]):
-                count -= len(buffers.pop(0))
-            if count:
-                buffers[0] = buffers[0][count:]
-
-    def _set_direct(self, direct: bool) -> bool:
-        flags = fcntl.fcntl(self.fd, fcntl.F_GETFL) & ~os.O_DIRECT
-        try:
-            fcntl.fcntl(self.fd, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
-        except OSError:
-            return False
-        return direct
+            drop_front(buffers, count)
 
     def _short_read(self) -> SpillError:
         return SpillError(
@@ -129,3 +118,21 @@ class SpillFile:
         else:
             cause += " Check that disk, or pass spill_dir= a folder on another."
         return SpillError(cause + (" The values are still in memory." if verb == "write" else ""))
+
+
+def set_direct(fd: int, direct: bool) -> bool:
+    """Whether transfers now pass the page cache by."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_DIRECT
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
+    except OSError:
+        return False
+    return direct
+
+
+def drop_front(buffers: list[memoryview], nbytes: int) -> None:
+    """Leaves what a short transfer did not reach."""
+    while buffers and nbytes >= len(buffers[0]):
+        nbytes -= len(buffers.pop(0))
+    if nbytes:
+        buffers[0] = buffers[0][nbytes:]

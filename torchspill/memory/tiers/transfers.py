@@ -9,10 +9,12 @@ from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 
+from torchspill import _torch as private
 from torchspill._gpu import Fence
 from torchspill._sizes import MIB
 from torchspill.memory.tiers.disk import DiskRegion
 from torchspill.memory.tiers.history import Cargo, History, Interval, in_the_profiler
+from torchspill.memory.tiers.sources import SourceRegion
 from torchspill.memory.tiers.spill_file import SpillFile
 
 _THREADS_EACH_WAY = 2
@@ -43,7 +45,7 @@ class Transfer:
     def __init__(
         self,
         cargo: Cargo,
-        region: DiskRegion,
+        region: DiskRegion | SourceRegion,
         offset: int,
         buffers: list[memoryview],
         subject: object,
@@ -109,7 +111,10 @@ class Transfers:
         self.finished: deque[Transfer] = deque()
         self._batch_bytes = min(block_bytes, _MOST_BYTES_IN_A_BATCH)
         self._threads = {
-            verb: ThreadPoolExecutor(_THREADS_EACH_WAY, f"torchspill-{verb}") for verb in ("read", "write")
+            verb: ThreadPoolExecutor(
+                _THREADS_EACH_WAY, f"torchspill-{verb}", private.compute_on_this_thread_alone
+            )
+            for verb in ("read", "write")
         }
         self._filling: dict[str, _Batch] = {}
 
@@ -166,7 +171,8 @@ def _copy(transfers: list[Transfer]) -> None:
     try:
         for transfer in transfers:
             transfer.after.synchronize()
-            parts[transfer.region.file].append((transfer.region.start + transfer.offset, transfer.buffers))
+            if isinstance(region := transfer.region, DiskRegion):
+                parts[region.file].append((region.start + transfer.offset, transfer.buffers))
         for file in parts:
             file.move(transfers[0].cargo.verb, parts[file])
     except Exception as error:
@@ -175,8 +181,12 @@ def _copy(transfers: list[Transfer]) -> None:
             transfer.error = error.with_traceback(None)
         return
     for transfer in transfers:
-        note = transfer.region.note_stored if transfer.is_write else transfer.region.check_loaded
         try:
-            note(transfer.offset, transfer.buffers)
+            if isinstance(region := transfer.region, SourceRegion):
+                region.load(transfer.offset, transfer.buffers)
+            elif transfer.is_write:
+                region.note_stored(transfer.offset, transfer.buffers)
+            else:
+                region.check_loaded(transfer.offset, transfer.buffers)
         except Exception as error:
             transfer.error = error.with_traceback(None)

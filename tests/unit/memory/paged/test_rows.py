@@ -1,4 +1,4 @@
-"""A lookup in a table that is too large for the budget fetches only the rows that it reads."""
+"""A lookup reads only its rows, so the table need not fit the budget."""
 
 import pytest
 import torch
@@ -6,14 +6,15 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchspill import BudgetError, Manager
+from torchspill import Manager
 
-from support import KIB, assert_same_bits, evict_all, inside, paged
+from support import KIB, assert_paged_within_budget, assert_same_bits, evict_all, inside, paged
 
 LOOKUPS = [
     lambda table, rows: F.embedding(rows, table),
     lambda table, rows: F.embedding(rows.int()[None], table),
     lambda table, rows: table.index_select(0, rows),
+    lambda table, rows: table.view(3000, 10, 10)[rows.expand(2, -1).t() - 3000],
     lambda table, rows: table[3:, 5:90:2].index_select(-2, rows),
     lambda table, rows: table.view(-1)[7::100].index_select(0, rows),
 ]
@@ -29,7 +30,7 @@ def test_a_table_larger_than_the_budget(lookup, rows):
         ours = paged(manager, table)
         evict_all(manager)
         assert_same_bits(lookup(ours, rows), lookup(table, rows))
-    assert 0 < manager.stats().bytes_read <= 2 * 16 * KIB * max(len(rows), 1)
+    assert min(len(rows), 1) <= manager.stats().bytes_read <= 16 * KIB * len(rows)
 
 
 @pytest.mark.parametrize("row", [-1, 3000])
@@ -40,8 +41,21 @@ def test_a_row_out_of_range_raises_as_ever(manager, row):
     assert manager.stats().pinned_bytes == 0
 
 
-def test_rows_that_do_not_fit_together_name_a_budget(manager):
-    with pytest.raises(BudgetError, match="embedding") as raised:
-        F.embedding(torch.arange(3000), paged(manager, torch.ones(3000, 100)))
-    roomy = Manager(raised.value.least_budget)
-    assert F.embedding(torch.arange(3000), paged(roomy, torch.ones(3000, 100))).sum() == 300_000
+@pytest.mark.parametrize("checksums", [False, True])
+def test_all_the_rows_of_a_table_larger_than_the_budget(checksums):
+    manager, table, rows = (
+        Manager("256KiB", checksums=checksums),
+        torch.randn(3000, 100),
+        torch.randperm(3000),
+    )
+    assert_same_bits(F.embedding(rows, paged(manager, table)), table[rows])
+    assert_paged_within_budget(manager)
+    assert manager.stats().bytes_read <= 1.05 * table.nbytes
+
+
+def test_a_frozen_table_that_would_fit_gives_only_its_rows():
+    manager, table, rows = Manager("16MiB"), torch.randn(3000, 100), torch.tensor([[7, 2500, 7, 8]])
+    ours = paged(manager, table)
+    evict_all(manager)
+    assert_same_bits(F.embedding(rows, ours), table[rows])
+    assert manager.stats().bytes_read == 3 * 400
