@@ -40,6 +40,11 @@ def is_paged(tensor):
     return storage.outside() is None or (storage.reals is not None and not storage.is_aliased())
 
 
+def merge_in_pieces_of(values, patch):
+    for module in ("weights", "layout"):
+        patch.setattr(f"torchspill.hf.merging.{module}.VALUES_AT_ONCE", values)
+
+
 def is_in_place(tensor):
     return isinstance(tensor, PagedTensor) and storage_of(tensor).reals is not None
 

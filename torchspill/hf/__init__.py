@@ -1,5 +1,6 @@
 """Hugging Face models. transformers is imported only when it is used."""
 
 from torchspill.hf.load import from_pretrained
+from torchspill.hf.merging.save import save_merged
 
-__all__ = ["from_pretrained"]
+__all__ = ["from_pretrained", "save_merged"]

@@ -13,6 +13,7 @@ from torchspill.errors import FormatError
 from torchspill.hf.gguf_architectures import ARCHITECTURES
 from torchspill.hf.gguf_places import EMBEDDING, HEAD, Place, name_of_expert, places_of, with_halves_apart
 from torchspill.hf.gguf_settings import ROTARY_TENSORS, Settings
+from torchspill.hf.gguf_source import Source, stamp
 from torchspill.hf.weights import WeightFiles, expanded
 from torchspill.quant import QTensor
 from torchspill.quant.blocks import are_finite
@@ -41,8 +42,11 @@ class GGUFModel:
     def _error(self, cause: str) -> FormatError:
         return FormatError(f"Cannot load {self.path} as a model: {cause}.")
 
+    def _settings(self) -> Settings:
+        return Settings(self._name, self._architecture, self._metadata, self._tensors, self._error)
+
     def config_dict(self) -> dict[str, Any]:
-        settings = Settings(self._name, self._architecture, self._metadata, self._tensors, self._error)
+        settings = self._settings()
         config = settings.config_dict()
         if ignored := settings.ignored():
             warnings.warn(
@@ -57,6 +61,7 @@ class GGUFModel:
         with torch.device("meta"):
             outline = model_class(copy.deepcopy(config))
         places = self._places(outline, options.get("ignore_mismatched_sizes", False))
+        source = self._source()
         dense = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         weights = {name: self._weight(name, places[name], dense) for name in with_progress("loading", places)}
         if mixed := [name for name, place in places.items() if self._is_mixed(place)]:
@@ -66,8 +71,26 @@ class GGUFModel:
                 "projections have one format stays packed.",
                 stacklevel=4,
             )
-        return model_class.from_pretrained(
+        model, info = model_class.from_pretrained(
             None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, **options
+        )
+        source.attach_to(model)
+        return model, info
+
+    def _source(self) -> Source:
+        try:
+            settings = self._settings().config_dict()
+        except FormatError:
+            settings = {}
+        return Source(
+            self._name,
+            self._architecture,
+            self._metadata,
+            floats={name: None if self._formats[name] else t.dtype for name, t in self._tensors.items()},
+            rotary={name: self._tensors[name].clone() for name in ROTARY_TENSORS if name in self._tensors},
+            vocabulary=len(self._tensors[EMBEDDING]),
+            settings=settings,
+            parts={part.resolve(): stamp(part) for part in self._files},
         )
 
     def _places(self, outline: Any, may_mismatch: bool) -> dict[str, Place]:

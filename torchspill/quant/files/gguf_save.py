@@ -2,9 +2,9 @@
 
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,15 @@ _TYPE_IDS = {dtype: type_id for type_id, dtype in PLAIN_TYPES.items()}
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
+class Entry(NamedTuple):
+    """A tensor to write. ``pieces`` gives its bytes in order, as ordinary, contiguous tensors on the CPU."""
+
+    shape: tuple[int, ...]
+    type_id: int
+    nbytes: int
+    pieces: Iterable[Tensor]
+
+
 def save_gguf(
     path: str | os.PathLike[str], tensors: Mapping[str, Tensor], metadata: Mapping[str, Any] | None = None
 ) -> None:
@@ -34,13 +43,24 @@ def save_gguf(
     In ``metadata``, an int is saved as uint32 if it fits (int32 in a list), and a float as float32. Values
     from ``load_gguf``, and NumPy's, keep their types.
     """
+    check_saveable(tensors)
+    write_gguf(path, {name: entry_of(name, tensor) for name, tensor in tensors.items()}, metadata or {})
+
+
+def entry_of(name: str, tensor: Tensor) -> Entry:
+    data, type_id = _as_stored(name, tensor)
+    column = data[:, None] if data.dim() == 1 else data
+    copies = (ordinary_copy(column[index]).cpu() for index in pieces(column.shape, _ELEMENTS_AT_ONCE))
+    return Entry(tuple(tensor.shape), type_id, data.nbytes, copies)
+
+
+def write_gguf(path: str | os.PathLike[str], entries: dict[str, Entry], metadata: Mapping[str, Any]) -> None:
     gguf = require("gguf", "save_gguf")
     from torchspill.quant.files.gguf_package import Writer
 
     path = os.path.expanduser(path)
-    check_saveable(tensors)
     writer = Writer()
-    for key, value in (metadata or {}).items():
+    for key, value in metadata.items():
         try:
             if not isinstance(key, str):
                 raise TypeError("its key must be a str")
@@ -56,10 +76,9 @@ def save_gguf(
                 raise OperandError(f"{key} must be a uint32 power of two, 8 or more, not {value!r}.")
             writer.data_alignment = int(value)
         writer.add_key_value(key, value, kind)
-    stored = {name: _as_stored(name, tensor) for name, tensor in tensors.items()}
-    for name, (data, type_id) in stored.items():
-        kind = gguf.GGMLQuantizationType(type_id)
-        writer.add_tensor_info(name, tuple(tensors[name].shape), np.dtype(np.void), data.nbytes, kind)
+    for name, entry in entries.items():
+        kind = gguf.GGMLQuantizationType(entry.type_id)
+        writer.add_tensor_info(name, entry.shape, np.dtype(np.void), entry.nbytes, kind)
 
     with replacing(path) as partial:
         try:
@@ -68,11 +87,10 @@ def save_gguf(
             writer.write_ti_data_to_file()
             _check_written_header(path, partial)
             (file,) = writer.fout
-            for data, _ in with_progress("saving", stored.values()):
+            for entry in with_progress("saving", entries.values()):
                 writer.write_padding(file, file.tell())
-                column = data[:, None] if data.dim() == 1 else data
-                for index in pieces(column.shape, _ELEMENTS_AT_ONCE):
-                    file.write(ordinary_copy(column[index]).cpu().view(-1).view(torch.uint8).numpy())
+                for piece in entry.pieces:
+                    file.write(piece.view(-1).view(torch.uint8).numpy())
             writer.write_padding(file, file.tell())
         finally:
             writer.close()

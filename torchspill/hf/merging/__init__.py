@@ -1,0 +1,1 @@
+"""Saves a model with its adapters merged in, a piece at a time."""
