@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LLAMA ?= .venv/llama
+CONDA ?= micromamba
 STAND_IN := $(BIN)/python tests/gpu/stand_in
 SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py ops/test_quantize.py \
 	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py)
@@ -7,7 +9,7 @@ SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py op
 SANITIZERS := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
 	--param asan-instrumentation-with-call-threshold=0
 
-.PHONY: demo test check-samples check-cuda check-8bit sanitize lint benchmark
+.PHONY: demo test check-samples check-cuda check-8bit check-llama-cpp sanitize lint benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -28,6 +30,15 @@ check-cuda: .venv/ready
 check-8bit: .venv/ready
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/8bit bitsandbytes torchao
 	PYTHONPATH=.venv/8bit $(BIN)/python -m pytest tests/eight_bit $(ARGS)
+
+check-llama-cpp: .venv/ready $(LLAMA)/ready
+	LLAMA=$(LLAMA) $(BIN)/python -m pytest tests/llama_cpp_check $(ARGS)
+
+# Prebuilt, with llama.cpp's tools. Its converter imports two packages that torchspill does not need.
+$(LLAMA)/ready: | .venv/ready
+	$(CONDA) create --yes --prefix $(abspath $(LLAMA)) --channel conda-forge 'llama.cpp=*=cpu*' llama-cpp-python=0.3.16
+	$(BIN)/python -m pip install --quiet --target $(LLAMA)/converter mistral-common==1.8.3 sentencepiece
+	touch $@
 
 # Python is not built with the sanitizers, so they are loaded first, and its leaks are not looked for.
 sanitize: .venv/ready
