@@ -1,4 +1,7 @@
-"""Trains a LoRA adapter on a language model whose weights stay at 4 bits, and are paged."""
+"""Trains a LoRA adapter on a language model whose weights stay at 4 bits, and are paged.
+
+Then merges it into the model, and generates from what was saved.
+"""
 
 import argparse
 import resource
@@ -29,6 +32,14 @@ def load(args):
     return model, None
 
 
+def load_merged(path, args):
+    source = {"gguf_file": path} if path.suffix == ".gguf" else {}
+    name = path.parent if source else path
+    if args.dequantized:
+        return AutoModelForCausalLM.from_pretrained(name, **source)
+    return torchspill.hf.from_pretrained(name, torchspill.Manager(budget=args.budget), **source)
+
+
 def main(args):
     torch.ones(1).cos()  # Sets MKL up on one thread. Otherwise, rarely, two runs differ in the last bits.
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -40,7 +51,7 @@ def main(args):
     args.output.mkdir(parents=True, exist_ok=True)
     model, manager = load(args)
 
-    # From here on, nothing knows about torchspill.
+    # The training knows nothing of torchspill.
     torch.manual_seed(0)
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"])
@@ -71,6 +82,20 @@ def main(args):
     print(f"Peak RSS: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MiB")
     if manager:
         print(manager.report())
+    if args.no_merge:
+        return
+
+    is_gguf = args.gguf and not args.dequantized
+    report = torchspill.hf.save_merged(model, args.output / ("merged.gguf" if is_gguf else "merged"))
+    if not is_gguf:
+        tokenizer.save_pretrained(report.path)
+    print(report)
+    if manager:
+        manager.close(discard=True)
+    model = load_merged(report.path.resolve(), args)
+    print(f"Loss on held-out text, from the saved model: {evaluate():.6f}")
+    prompt = tokenizer(args.prompt, return_tensors="pt")
+    print(tokenizer.decode(model.generate(**prompt, max_new_tokens=32, do_sample=False)[0]))
 
 
 if __name__ == "__main__":
@@ -87,13 +112,17 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--tokens", type=int, default=256, help="in each step")
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--output", type=Path, default=Path("adapter"))
+    parser.add_argument("--output", type=Path, default=Path("adapter"), help="the merged model goes inside")
+    parser.add_argument("--no-merge", action="store_true", help="stop once the adapter is saved")
+    parser.add_argument("--prompt", default="The assert statement")
     parser.add_argument(
         "--dequantized", action="store_true", help="run the same on expanded weights, unpaged"
     )
     arguments = parser.parse_args()
     if arguments.steps < 1 or arguments.tokens < 2:
         parser.error("--steps must be at least 1, and --tokens at least 2")
+    if not arguments.prompt:
+        parser.error("--prompt must not be empty")
     try:
         main(arguments)
     except (torchspill.TorchspillError, OSError) as error:

@@ -51,7 +51,8 @@ def test_lora_follows_the_dequantized_run(tiny_model, tmp_path):
     losses, expected = (
         [float(loss) for loss in re.findall(r"\d\.\d{6}", output)] for output in (paged, plain)
     )
-    assert losses == pytest.approx(expected, rel=1e-4) and len(losses) == 6 and losses[-1] < losses[-2]
+    assert losses == pytest.approx(expected, rel=1e-4) and len(losses) == 7 and losses[-2] < losses[-3]
+    assert losses[-1] == pytest.approx(losses[-2], rel=1e-4) and "kept 100.0%" in paged  # Once merged.
     assert re.search(r"read [\d.]+ MiB", paged) and (tmp_path / "--budget/adapter_model.safetensors").exists()
 
 
