@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*not applied")
 LLAMA = Path(os.environ["LLAMA"]).resolve()
 # The error's norm over that of the logits. ggml takes GELU from a table in float16, and rounds activations
 # to 8 bits where a weight is quantized, unless there are 32 tokens or more and it has BLAS.
-FLOATS, GELU, QUANTIZED = 1e-4, 3e-3, 0.1
+FLOATS, GELU, QUANTIZED = 1e-4, 3e-3, 0.2
 
 
 def run(*command, **options):
@@ -152,7 +152,8 @@ def test_a_real_model_from_conversion_to_merge(tmp_path):
     run(*converter, "--outfile", tmp_path / "real.gguf", env=os.environ | {"PYTHONPATH": LLAMA / "converter"})
     path = quantized(tmp_path / "real.gguf", "Q4_K_M")
     assert_agrees(model := load(path), quantized(path, "F32"), FLOATS, tokens)
-    assert_agrees(model, path, QUANTIZED, tokens)
+    for count in (24, None):  # With ggml's rounding of activations, and without.
+        assert_agrees(model, path, QUANTIZED, tokens[:count])
     model = tuned(model, target_modules=["q_proj", "k_proj", "v_proj"])
     print(report := torchspill.hf.save_merged(model, tmp_path / "merged.gguf"))
     assert_agrees(model, report.path, QUANTIZED, tokens)

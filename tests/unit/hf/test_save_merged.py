@@ -156,7 +156,7 @@ def test_the_files_are_laid_out_as_transformers_saves_them(build, options, tmp_p
     [
         ("gpt2", "int4", {"target_modules": ["c_fc"]}),
         ("llama", "int4", {"target_modules": ["q_proj"]}),
-        ("mixtral", "int8", {"target_modules": [], "target_parameters": EXPERTS}),
+        ("gpt2", "q8_0", {"target_modules": ["c_fc"], "use_dora": True}),
     ],
 )
 def test_integer_formats_merge(family, format, options, tmp_path):
@@ -202,6 +202,18 @@ def test_only_the_active_adapter_is_merged_and_only_once(tmp_path):
     model.merge_adapter()
     save_merged(model, tmp_path / "again")
     assert_close_weights(loaded(tmp_path / "again", plain), loaded(tmp_path / "one", plain))
+
+
+def test_saving_between_the_passes_of_a_step_changes_nothing(tmp_path):
+    (plain := tiny("llama")).save_pretrained(tmp_path)
+    models = [tuned(each, {}).train() for each in (from_pretrained(tmp_path, Manager("192KiB")), plain)]
+    losses, random = [each(TOKENS, labels=TOKENS).loss for each in models], torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        save_merged(torch.compile(models[0], backend="eager"), tmp_path / "merged")
+    assert torch.equal(torch.get_rng_state(), random) and models[0].training
+    sum(losses).backward()
+    assert_same_bits(*([each.grad for each in model.parameters()] for model in models))
+    assert_close_weights(loaded(tmp_path / "merged", plain), models[1].merge_and_unload())
 
 
 def test_an_adapter_that_transformers_loaded_merges(tmp_path):
@@ -459,6 +471,14 @@ def test_what_llama_cpp_could_not_run_is_refused(tmp_path):
     with pytest.raises(TorchspillError, match="is a file"):
         save_merged(resized, path.rename(tmp_path / "base"))
     assert os.listdir(tmp_path) == ["base"]
+
+
+@pytest.mark.parametrize("how", ["target_modules", "modules_to_save"])
+def test_gemma_is_saved_when_its_tuning_is_tied(how, tmp_path):
+    model = load_gguf_model(write(tiny("gemma"), tmp_path / "base.gguf"), skip="embed_tokens")
+    model = tuned(model, ATTENTION | {how: ["embed_tokens"], "ensure_weight_tying": True})
+    assert "token_embd.weight" in save_merged(model, tmp_path / "merged.gguf", "f32").formats
+    assert_same_outputs(load_gguf_model(tmp_path / "merged.gguf"), model)
 
 
 def test_a_setting_that_the_file_will_not_have_is_named(tmp_path):
