@@ -6,6 +6,8 @@ checksums  The reference run with checksums=True, beside it without, and beside 
 in-memory  The reference run with a budget that holds everything.
 deepspeed  The reference run beside DeepSpeed ZeRO-3 on disk. Needs --deepspeed-python.
 large      A Llama of 1.78B parameters, 26.5 GiB of training state, in 1 GiB.
+mixture    LoRA on a mixture of 30B parameters, from its GGUF file of 17 GB, in 1 GiB. Needs 22 GiB of RAM.
+frozen     LoRA on a Llama of 3B parameters in 512 MiB. Beside Soup too, given --soup-python.
 sharded    The reference run on 2 ranks of one thread and 256 MiB, beside plain FSDP2.
 checkpoint The reference run, saved and resumed.
 tensors    Bookkeeping for 10,000 small tensors against 1,000, and memory over many steps.
@@ -15,17 +17,20 @@ sweep      Plots step time against budget and against tokens. Needs `pip install
 import argparse
 import contextlib
 import itertools
+import os
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
-from training import many_tensors
+from training import bases, many_tensors
 from training.floor import Disk
 from training.traffic import Traffic
 from training.turns import LARGE, Side, take_turns
 from warm_up import warm_up_mkl
+
+from torchspill.memory.tiers.folder import default_folder
 
 
 class Targets:
@@ -139,6 +144,51 @@ def large(args, targets):
     targets.at_most("Peak RSS in MiB", paged.rss_mib, 2048)
 
 
+@contextlib.contextmanager
+def base_written(args, name, write):
+    """Beside the spill file, unless an earlier run has left it in --bases."""
+    with tempfile.TemporaryDirectory(dir=args.bases or args.spill_dir or default_folder()) as folder:
+        path = Path(args.bases or folder, name)
+        if not path.exists():
+            write(path, **{"layers": args.layers} if args.layers else {})
+            os.sync()
+        yield path
+
+
+def mixture(args, targets):
+    disk, attention = Disk.measure(args.spill_dir), ("q_proj", "k_proj", "v_proj", "o_proj")
+    with base_written(args, "mixture.gguf", bases.write_mixture) as path:
+        size, shape = path.stat().st_size, {"batch": 1, "length": 256, "vocabulary": bases.MIXTURE_VOCABULARY}
+        side = reference_side(args, weights=str(path), adapted=attention, budget="1GiB", **shape)
+        plain, paged = results = take_turns([side.but("all in RAM", engine="plain"), side], args.steps)
+    print_table(results)
+    reads = paged.mean("bytes_read") / disk.reads
+    print(f"{disk} A step's reads take it {reads:.1f} s. The file has {size / 1e9:.1f} GB.")
+    targets.check("Equal losses", paged.losses == plain.losses)
+    targets.at_most("Seconds to load", paged.at_the_end["load_seconds"], 10)
+    targets.at_most(
+        "Percent of the file written by then", 100 * paged.at_the_end["load_bytes_written"] / size, 1
+    )
+    targets.at_most("Percent of the file written in a step", 100 * paged.mean("bytes_written") / size, 2)
+    targets.at_most("Peak RSS in MiB", paged.rss_mib, 2048)
+    targets.at_most("Step time over the floor", paged.seconds / max(plain.seconds, reads), 1.25)
+
+
+def frozen(args, targets):
+    with base_written(args, "llama", bases.write_llama) as path:
+        side = reference_side(args, weights=str(path), batch=1, vocabulary=bases.LLAMA_VOCABULARY)
+        plain, paged = take_turns([plain_twin(side), side], args.steps)
+        # In two groups, as memory does not hold them all.
+        peers = [side.but("plain, on mapped weights", engine="mapped")]
+        if args.soup_python:
+            peers.append(side.but("Soup", engine="soup", python=args.soup_python))
+        again, *peers = take_turns([side.but("torchspill, beside those below"), *peers], args.steps)
+    print_table([plain, paged, again, *peers])
+    targets.check("Equal losses", paged.losses == plain.losses)
+    targets.at_most("Step time over plain's", paged.seconds / plain.seconds, 1.15)
+    targets.at_most("Peak RSS over plain's", paged.rss_mib / plain.rss_mib, 0.2)
+
+
 def sharded(args, targets):
     side = reference_side(args, ranks=2, threads=1, budget="256MiB")
     plain, paged = results = take_turns([side.but("plain FSDP2", engine="plain"), side], args.steps)
@@ -213,6 +263,8 @@ CASES = {
     "in-memory": in_memory,
     "deepspeed": deepspeed,
     "large": large,
+    "mixture": mixture,
+    "frozen": frozen,
     "sharded": sharded,
     "checkpoint": checkpoint,
     "tensors": tensors,
@@ -233,6 +285,8 @@ def parse_arguments():
     parser.add_argument("--eviction", choices=["heap", "queue"])
     parser.add_argument("--spill-dir")
     parser.add_argument("--deepspeed-python", help="the interpreter of an environment that has DeepSpeed")
+    parser.add_argument("--soup-python", help="the interpreter of one that has soup-cli, and peft")
+    parser.add_argument("--bases", help="a folder that keeps the files of mixture and frozen between runs")
     parser.add_argument("--memory-steps", type=int, default=500, help="for tensors")
     parser.add_argument("--memory-tensors", type=int, default=10_000, help="for tensors")
     parser.add_argument("--plot", default="step-time.png", help="where sweep draws")

@@ -92,6 +92,10 @@ class Paged(Plain):
 
 
 def engine_for(side):
+    if side.weights is not None:
+        from training.adapters import ENGINES
+
+        return ENGINES[side.engine](side)
     if side.engine == "deepspeed":
         from training.zero_infinity import ZeroInfinity
 

@@ -22,7 +22,9 @@ class Side:
     """The defaults are the reference run's."""
 
     name: str
-    engine: str = "paged"  # Or "plain", or "deepspeed".
+    engine: str = "paged"  # Or "plain", or "deepspeed"; or, with ``weights``, "mapped" or "soup".
+    weights: str | None = None  # A frozen base for LoRA. The shape below is then not used.
+    adapted: str | tuple[str, ...] = "all-linear"
     layers: int = 16
     hidden: int = 1536
     intermediate: int = 4096
