@@ -137,7 +137,8 @@ class Manager:
 
     def report(self) -> str:
         """The stats, for people, and what would help."""
-        return format_report(self.stats(), self._tracker.habits, self._pager.files)
+        with self._pager.exclusive():
+            return format_report(self.stats(), self._tracker.habits, self._pager)
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page: the last step's memory by tier and kind, its transfers and its stalls."""

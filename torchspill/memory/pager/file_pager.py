@@ -68,6 +68,11 @@ class FilePager(GpuPager):
                     self.leases.release(lease, succeeded=True)
             storage.backing.source = None
 
+    def bytes_in_files(self) -> int:
+        """Of the blocks that are nowhere else."""
+        blocks = (block for storage in self.storages for block in storage.blocks if not block.is_in_ram)
+        return sum(b.size for b in blocks if b.copy is not None and isinstance(b.copy.region, SourceRegion))
+
     # --- Into place, and back ---
 
     def lease(self, op: str, spans: Sequence[Span]) -> Lease:

@@ -50,7 +50,7 @@ class Habits:
         self.unfused_optimizer = type(optimizer).__name__ if can_fuse and not is_fused else None
 
 
-def advice(stats: Stats, habits: Habits) -> Iterator[str]:
+def advice(stats: Stats, habits: Habits, bytes_in_files: int) -> Iterator[str]:
     if habits.unfused_optimizer and (stats.bytes_read or stats.bytes_downloaded):
         yield f"pass fused=True to {habits.unfused_optimizer}: it has fewer ops and no temporaries"
     if habits.seconds.on_the_link > _BUSY_LINK * habits.seconds.whole > 0:
@@ -59,7 +59,7 @@ def advice(stats: Stats, habits: Habits) -> Iterator[str]:
             yield 'pass update_on="cpu": the link is the bottleneck, and optimizer state would not cross it'
         yield "take more tokens a step: the link's traffic for weights does not grow with them"
     if habits.seconds.stalled > _NOTABLE_SHARE * habits.seconds.whole > 0:
-        enough = stats.peak_bytes["disk"] + stats.peak_bytes["cpu"]
+        enough = stats.peak_bytes["disk"] + stats.peak_bytes["cpu"] + bytes_in_files
         yield "take more tokens a step: the traffic for weights and optimizer state does not grow with them"
         yield f"raise the RAM budget: {format_size(enough)} would end the traffic"
         waits = stats.stall_seconds_by_cause

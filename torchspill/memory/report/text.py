@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from torchspill._sizes import format_size
+from torchspill.memory.pager.file_pager import FilePager
 from torchspill.memory.report.advice import Habits, advice
 from torchspill.memory.report.stats import Stats
 
 _CAUSES_SHOWN = 3
 
 
-def format_report(stats: Stats, habits: Habits, files: Mapping[Path, str | None]) -> str:
-    """``files`` has those that weights were loaded from, and why each was copied, if it was."""
-
+def format_report(stats: Stats, habits: Habits, pager: FilePager) -> str:
     def peak(tier: str) -> str:
         budget = stats.budget_bytes[tier]
         within = "" if budget is None else f" of a {format_size(budget)} budget"
@@ -32,13 +31,13 @@ def format_report(stats: Stats, habits: Habits, files: Mapping[Path, str | None]
         "waiting": _waiting(stats, habits),
         "schedule": f"{stats.compute_steps_foreseen:,} of {stats.compute_steps:,} compute steps foreseen",
     }
-    is_rereading = files and stats.compute_steps_foreseen
+    is_rereading = pager.files and pager.is_spilling()
     if not (stats.bytes_written or stats.bytes_downloaded or is_rereading):
         rows["schedule"] = "none is needed while everything fits"
     if stats.shared_bytes:
         rows["not paged"] = f"{format_size(stats.shared_bytes)}, shared with ordinary tensors or arrays"
-    lines = [*rows.items(), *(("weights", text) for text in _weights(files))]
-    lines += [("try", text) for text in advice(stats, habits)]
+    lines = [*rows.items(), *(("weights", text) for text in _weights(pager.files))]
+    lines += [("try", text) for text in advice(stats, habits, pager.bytes_in_files())]
     return "\n".join(["torchspill", *(f"  {name:<10}{text}" for name, text in lines)])
 
 
