@@ -49,7 +49,7 @@ def test_weights_that_lie_unaligned_in_their_file_arrive_aligned_and_unread(tmp_
     Language("llama").net.save_pretrained(tmp_path)
     manager = torchspill.Manager({"cuda": "192KiB", "cpu": "128KiB"}, device=DEVICE)
     net = torchspill.hf.from_pretrained(tmp_path, manager=manager)
-    assert manager.stats().bytes_read == 0 < manager.stats().bytes_written
+    assert manager.stats().bytes_read == 0 and not inside.is_in_place(net.lm_head.weight)
     with manager.resident(net.lm_head.weight):
         assert net.lm_head.weight.data_ptr() % 512 == 0
 
