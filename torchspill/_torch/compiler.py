@@ -102,6 +102,13 @@ def is_being_compiled() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
+def graph_break_at(op: Any) -> Exception:
+    """To raise from an op that the compiler is trying on fake tensors. It then leaves the op to run eagerly."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+
+    return DataDependentOutputException(op)
+
+
 def is_making_a_graph() -> bool:
     """Under ``make_fx``, which follows each tensor by its identity."""
     return C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY) is not None

@@ -1,11 +1,13 @@
 """Modules' own tables."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 
 def tensor_holders(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -23,6 +25,18 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 
 def load_state_dict_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+
+
+@functools.cache
+def keep_parametrized_in_place(cls: type[Tensor]) -> None:
+    """A parametrization swaps a tensor subclass with itself, which fails if it has a view or a weak reference."""
+    set_unless_swapped = parametrize._maybe_set
+
+    def set_unless_same(target: Tensor, source: Tensor) -> None:
+        if target is not source or not isinstance(target, cls):
+            set_unless_swapped(target, source)
+
+    parametrize._maybe_set = set_unless_same  # type: ignore[assignment]
 
 
 def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:

@@ -63,6 +63,9 @@ class Experts:
     def numbers(self) -> Tensor:
         return torch.arange(self.stack.shape[0], device="cpu") if self.chosen is None else self.chosen
 
+    def detached(self) -> "Experts":
+        return replace(self, updates=tuple(update.detached() for update in self.updates))
+
     def transposed(self) -> "Experts":
         updates = tuple(replace(update, transposed=not update.transposed) for update in self.updates)
         return Experts(self.stack._map(lambda part: part, transpose=True), updates, self.chosen)

@@ -144,8 +144,14 @@ class PackedTensor(Shardable, Tensor):
         return list(self._PARTS), (*self._settings(), self.dtype, self._transposed)
 
     @classmethod
-    def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, *_: Any) -> Self:
-        return cls(*(parts[name] for name in cls._PARTS), *context)
+    def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any = None, *_: Any) -> Self:
+        tensor = cls(*(parts[name] for name in cls._PARTS), *context)
+        if shape is None or all(type(size) is int for size in shape):
+            return tensor
+        # The compiler looks for its own symbols in the shape, and not for expressions in those of the parts.
+        symbolic: Self = wrapper(cls, shape, tensor.dtype, tensor.device, tensor._transposed)
+        vars(symbolic).update(vars(tensor))
+        return symbolic
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if private.is_marked_parameter(self):
@@ -170,6 +176,7 @@ class PackedTensor(Shardable, Tensor):
 
     # --- Frozen ---
 
+    @private.never_compiled_unless_inlined
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
         if private.called_by_parameter_constructor():
             return self

@@ -44,6 +44,8 @@ class QTensor(PackedTensor):
         format = stored_format(ggml_dtype)
         self = cls._wrapper(kernels.dense_shape(qdata, format), dtype, qdata, transposed)
         self.ggml_dtype = format.name
+        if qdata.dim() == 3 and not torch.compiler.is_compiling():  # PEFT parametrizes it in each pass.
+            private.keep_parametrized_in_place(QTensor)
         return self
 
     @property
@@ -77,12 +79,14 @@ class QTensor(PackedTensor):
         return self._map(lambda qdata: op(qdata, *args[1:]))
 
     @classmethod
+    @private.never_compiled_unless_inlined
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with private.without_subclass_functions():
             result = stacks.run_function(func, args, kwargs or {})
         return super().__torch_function__(func, types, args, kwargs) if result is NotImplemented else result
 
     @classmethod
+    @private.never_compiled_unless_inlined
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         result = stacks.run_op(func, args, kwargs or {})
         return super().__torch_dispatch__(func, types, args, kwargs) if result is NotImplemented else result

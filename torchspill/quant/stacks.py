@@ -54,12 +54,14 @@ class LazyExperts(ReadOnly):
         return self.grad_fn is not None and self.grad_fn is self._known_node and not is_watched
 
     @classmethod
+    @private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with private.without_subclass_functions():
             result = run_function(func, args, kwargs or {})
             return func(*args, **(kwargs or {})) if result is NotImplemented else result
 
     @classmethod
+    @private.never_compiled_unless_inlined
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         result = run_op(func, args, kwargs or {})
         if result is NotImplemented:
@@ -88,10 +90,14 @@ def _is_dense(tensor: Any) -> bool:
 def _operand(weight: Any, other: Any) -> Experts | None:
     """The experts in ``weight``, to multiply ``other`` by."""
     experts = _experts_in(weight) if _is_dense(other) else None
-    if experts is None or not isinstance(weight, LazyExperts) or not torch.is_grad_enabled():
+    if experts is None or not isinstance(weight, LazyExperts):
+        return experts
+    if torch.jit.is_tracing() or private.is_making_a_graph():  # It would keep this call's choice of experts.
+        return None
+    if not torch.is_grad_enabled():
         return experts
     if not weight.requires_grad:
-        return replace(experts, updates=tuple(update.detached() for update in experts.updates))
+        return experts.detached()
     return experts if weight._may_be_bypassed() else None
 
 
@@ -169,7 +175,7 @@ def _product(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def run_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For ``__torch_function__``, with that switched off. NotImplemented if there is nothing to do."""
     result = _product(func, args, kwargs)
-    if result is not NotImplemented or func not in _DERIVATIONS or torch.compiler.is_compiling():
+    if result is not NotImplemented or func not in _DERIVATIONS:
         return result
     result = func(*args, **kwargs)
     if args and (not isinstance(args[0], LazyExperts) or args[0]._may_be_bypassed()):
@@ -181,11 +187,10 @@ def run_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 # --- Lazy results ---
 
-_DERIVATIONS = {
-    getattr(owner, name)
-    for name in "add baddbmm index_select permute select swapaxes t transpose unbind".split()  # noqa: SIM905
-    for owner in (torch, Tensor)
-} | {Tensor.__add__, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
+_METHODS = ("add", "baddbmm", "index_select", "permute", "select", "swapaxes", "t", "transpose", "unbind")
+#: The functions whose gradient is that of the op which ``_derived`` catches.
+_DERIVATIONS = {getattr(owner, name) for name in _METHODS for owner in (torch, Tensor)}
+_DERIVATIONS |= {Tensor.__add__, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 
 
 def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -201,7 +206,7 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _derived(experts: Experts, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0]
     if op is aten.baddbmm.default or op is aten.add.Tensor:
-        return _updated(experts, args[1:], **kwargs)
+        return _updated(experts if first.requires_grad else experts.detached(), op, args[1:], **kwargs)
     if first.dim() > 2 and (op is aten.index.Tensor or (op is aten.index_select.default and args[1] == 0)):
         return _selected(experts, op, args)
     if not (isinstance(first, LazyExperts) and op.is_view):
@@ -238,10 +243,10 @@ def _selected(experts: Experts, op: Any, args: tuple[Any, ...]) -> Any:
     return LazyExperts(replace(experts, chosen=chosen))
 
 
-def _updated(experts: Experts, factors: tuple[Any, ...], beta: Any = 1, alpha: Any = 1) -> Any:
+def _updated(experts: Experts, op: Any, factors: tuple[Any, ...], beta: Any = 1, alpha: Any = 1) -> Any:
     """A sum is lazy only for an adapter's forward pass. Elsewhere it may be meant to be kept, or changed."""
     stack = experts.stack
-    if experts.chosen is not None or beta != 1 or not _may_be_lazy(experts):
+    if experts.chosen is not None or beta != 1:
         return NotImplemented
     kind = (3, stack.dtype, stack.device)
     if not all(_is_dense(each) and (each.dim(), each.dtype, each.device) == kind for each in factors):
@@ -251,5 +256,9 @@ def _updated(experts: Experts, factors: tuple[Any, ...], beta: Any = 1, alpha: A
         return NotImplemented
     is_trained = torch.is_grad_enabled() and private.any_requires_grad(*factors)
     if not (is_trained or called_by("torch.nn.utils", "forward")):  # That is, by a parametrization.
+        return NotImplemented
+    if private.is_being_compiled():  # A graph would hold the sum in floats.
+        raise private.graph_break_at(op)
+    if not _may_be_lazy(experts):
         return NotImplemented
     return LazyExperts(replace(experts, updates=(*experts.updates, Update(factors, alpha))))

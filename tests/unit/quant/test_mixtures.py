@@ -100,6 +100,8 @@ def test_checkpointing_autocast_and_bfloat16(implementation):
 
 def test_two_adapters_at_once():
     models = [adapted(each, ("default", "other")) for each in quantized_and_dense("mixtral", "grouped_mm")]
+    views = [stack[0] for stack in stacks_of(models[0]).values()]  # torch would refuse to parametrize these.
+    assert views
     assert_near(*map(logits_and_gradients, models))
 
 

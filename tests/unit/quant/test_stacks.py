@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from torchspill import TorchspillError
-from torchspill.quant import load_safetensors, quantize, save_safetensors
+from torchspill.quant import QTensor, load_safetensors, quantize, save_safetensors
 
 from support import assert_same_bits
 from support.ggml import decoded
@@ -49,6 +50,7 @@ UPDATES = {
     "frozen": lambda w, lhs, rhs: w,
     "factors": lambda w, lhs, rhs: torch.baddbmm(w, lhs, rhs, alpha=0.3),
     "twice": lambda w, lhs, rhs: w.baddbmm(lhs, rhs).mT.baddbmm(rhs.mT, lhs.mT, alpha=-2).mT,
+    "after-detach": lambda w, lhs, rhs: w.baddbmm(lhs, rhs).detach().baddbmm(lhs, rhs, alpha=2),
     "sum": lambda w, lhs, rhs: w + lhs @ rhs,
 }
 
@@ -171,3 +173,26 @@ def test_compiled_in_one_graph(stack, product):
     torch.compiler.reset()
     compiled = torch.compile(program, fullgraph=True, backend="aot_eager")
     assert_same_bits(with_gradients(compiled, stack), with_gradients(program, stack))
+
+
+def test_compiled_with_an_update_and_with_other_shapes(stack):
+    def program(x, *operands):
+        return x[:, : operands[0].shape[1]] @ UPDATES["factors"](*operands)[1]
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend="aot_eager")
+    for weight in (stack, quantize(torch.randn(5, 32, 96), "q5_0")):
+        shapes = (6, 96), (5, weight.shape[1], 3), (5, 3, weight.shape[2])
+        x, *factors = (torch.randn(shape, requires_grad=True) for shape in shapes)
+        with mock.patch.object(QTensor, "dequantize", side_effect=AssertionError):
+            outputs = [run(x, weight, *factors) for run in (compiled, program)]
+        assert_same_bits(*([out, *torch.autograd.grad(out.sum(), factors)] for out in outputs))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_does_not_keep_the_choice_of_experts(stack):
+    x = torch.randn(6, 1, 96)
+    traced = torch.jit.trace(lambda w, ids: torch.bmm(x, w[ids]), (stack, IDS))
+    torch.testing.assert_close(
+        traced(stack, IDS.flip(0)), x @ decoded(stack)[IDS.flip(0)], rtol=1e-4, atol=1e-4
+    )
