@@ -103,7 +103,7 @@ def is_being_compiled() -> bool:
 
 
 def graph_break_at(op: Any) -> Exception:
-    """To raise from an op that the compiler is trying on fake tensors. It then leaves the op to run eagerly."""
+    """To raise from an op that the compiler is trying on fake tensors. The op then runs eagerly."""
     from torch._subclasses.fake_tensor import DataDependentOutputException
 
     return DataDependentOutputException(op)

@@ -29,7 +29,7 @@ def load_state_dict_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any
 
 @functools.cache
 def keep_parametrized_in_place(cls: type[Tensor]) -> None:
-    """A parametrization swaps a tensor subclass with itself, which fails if it has a view or a weak reference."""
+    """A parametrization swaps a subclass with itself, which fails if it has a view or a weak reference."""
     set_unless_swapped = parametrize._maybe_set
 
     def set_unless_same(target: Tensor, source: Tensor) -> None:

@@ -41,9 +41,9 @@ class Update:
     def _matrix(self, index: int, expert: int) -> Tensor:
         factor = self.factors[index]
         if not (factor.requires_grad and torch.is_grad_enabled()):
-            return factor[expert]
+            return _with_unit_stride(factor[expert])
         if index not in self._unbound:
-            self._unbound[index] = factor.unbind()
+            self._unbound[index] = _with_unit_stride(factor).unbind()
         return self._unbound[index][expert]
 
 
@@ -122,6 +122,11 @@ class Experts:
         with _without_autocast(x):
             products = list(map(product, routed, runs))
             return torch.cat([*products, x.new_zeros(len(unrouted), self.stack.shape[2])])
+
+
+def _with_unit_stride(matrices: Tensor) -> Tensor:
+    """PEFT interleaves the experts in one factor. Each product would copy its own out again, slowly."""
+    return matrices if 1 in matrices.stride()[-2:] else matrices.contiguous()
 
 
 def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
