@@ -16,7 +16,7 @@ from torchspill.nn import quantize_model
 from torchspill.quant import QTensor, ScaledTensor
 from torchspill.testing import DistributedTest
 
-from support import assert_paged_within_budget, assert_same_bits, is_paged
+from support import ROOT, assert_paged_within_budget, assert_same_bits, is_paged
 from support.mixtures import Routed
 from support.sharded import whole
 
@@ -61,6 +61,10 @@ class TestPackedShards(DistributedTest):
                 self.check_checkpoints(format, sizes, tmp_path / format)
             self.check_other_meshes_and_dtypes()
         self.check_what_is_expanded()
+        with pytest.raises(torchspill.FormatError, match=r"'experts.up_proj' is unquantized.*skip="):
+            load_checkpoint(
+                ROOT / "tests/stored/dense-experts-1/checkpoint", quantized("q4_0", count=2, width=32)
+            )
 
     def check_training(self, format, sizes):
         expected = train(plain := quantized(format, **sizes))

@@ -77,6 +77,7 @@ from torchspill._torch.distributed import (
     checkpoint_location,
     ddp_is_unused,
     ddp_without_reducer,
+    fsdp_can_gather_other_bytes,
     fsdp_gathered,
     fsdp_owner,
     fsdp_records,

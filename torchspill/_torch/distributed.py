@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,6 +70,15 @@ def fsdp_shard(record: Any) -> tuple[Tensor, Tensor]:
 
 def fsdp_gathered(record: Any) -> Tensor | None:
     return getattr(record, "_unsharded_param", None)
+
+
+def fsdp_can_gather_other_bytes() -> bool:
+    """Of the record that is calling. In two cases FSDP2 takes what it gathers for the parameter's values."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    record = next((owner for owner in owners if type(owner).__name__ == "FSDPParam"), None)
+    return record is None or (
+        record.fsdp_placement.dim == 0 and record.post_forward_mesh_info in (None, record.mesh_info)
+    )
 
 
 def keep_fsdp_shard_if(record: Any, is_intact: Callable[[Tensor, Tensor], bool]) -> None:

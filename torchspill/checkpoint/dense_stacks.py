@@ -19,10 +19,9 @@ def expand_as_saved(
     expanded: dict[str, tuple[Tensor, Tensor]] = {}
     for packed, held_as in stacks.packed_stacks(model):
         name = names.canonical(held_as[0])
-        if trees.key_of(state["model"].get(name)) is not None:
-            dense = stacks.blank_like(packed).requires_grad_(
-                packed._origin.would_train or name in saved["state"]
-            )
+        trains = packed._origin.would_train or name in saved["state"]
+        if trees.key_of(state["model"].get(name)) is not None and (stacks.may_train_anew() or not trains):
+            dense = stacks.blank_like(packed, trains)
             undo.callback(stacks.assign, model, held_as, packed)
             stacks.assign(model, held_as, dense)
             expanded[name] = packed, dense

@@ -179,7 +179,11 @@ class _Load:
             raise self._mismatch(f"{name!r} is not a tensor there")
         there, here = _description(loaded), _description(current)
         if there[1:] != here[1:] or (there != here and not self._takes_any_format(name)):
-            raise self._mismatch(f"{name!r} is {' '.join(there)} there, and {' '.join(here)} here")
+            cause = f"{name!r} is {' '.join(there)} there, and {' '.join(here)} here"
+            is_only_packed = there[1:] == here[1:] and not isinstance(loaded, PackedTensor)
+            raise self._mismatch(
+                cause + ", so name it in skip= where the model is quantized" * is_only_packed
+            )
         return loaded
 
     def _takes_any_format(self, name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchspill import _torch as private
+from torchspill._ranks import rank_count
 from torchspill.quant.packed import PackedTensor
 
 _PROJECTIONS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
@@ -38,9 +39,14 @@ def packed_stacks(model: nn.Module) -> list[tuple[PackedTensor, list[str]]]:
     return [(stack, names[key]) for key, stack in stacks.items()]
 
 
-def blank_like(stack: PackedTensor) -> nn.Parameter:
+def may_train_anew() -> bool:
+    """DDP and FSDP2 would not reduce the gradient of a parameter that they have not seen."""
+    return rank_count() == 1
+
+
+def blank_like(stack: PackedTensor, requires_grad: bool) -> nn.Parameter:
     """Dense, and paged if the stack is."""
-    return nn.Parameter(stack.qdata.new_empty(stack.shape, dtype=stack.dtype), stack._origin.would_train)
+    return nn.Parameter(stack.qdata.new_empty(stack.shape, dtype=stack.dtype), requires_grad)
 
 
 def assign(model: nn.Module, names: list[str], parameter: Any) -> None:
@@ -77,7 +83,8 @@ def _before_load(model: nn.Module, state_dict: dict[str, Any], prefix: str, meta
     expanded = []
     for stack, names in packed_stacks(model):
         if any(is_dense_there(name, stack) for name in names):
-            assign(model, names, blank_like(stack))
+            assign(model, names, blank_like(stack, stack._origin.would_train and may_train_anew()))
             expanded.append(names[0])
     if expanded:
-        warn_of_dense_stacks(expanded, " They are new parameters, which an earlier optimizer does not hold.")
+        note = " An earlier optimizer does not hold them." if may_train_anew() else " They stay frozen."
+        warn_of_dense_stacks(expanded, note)

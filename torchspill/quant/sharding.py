@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchspill import _torch as private
 from torchspill.quant.origin import Origin
 
 
@@ -52,7 +53,7 @@ class Shardable:
 
 def _stays_packed(tensor: Any, shard: Sequence[int]) -> bool:
     return (
-        tensor.dim() > 1 and tuple(shard[1:]) == tensor.shape[1:] and shard[0] % tensor._rows_in_a_byte == 0
+        tensor.dim() > 1 and shard[0] % tensor._rows_in_a_byte == 0 and private.fsdp_can_gather_other_bytes()
     )
 
 
@@ -61,8 +62,8 @@ def _chunk(tensor: Any, chunks: int, dim: int = 0) -> Any:
     if not _stays_packed(tensor, shard):
         warnings.warn(
             f"fully_shard is expanding a quantized weight. {tensor._origin.subject(tensor.format)} cannot be "
-            f"cut into packed shards of shape {shard}. Shard it along its first dimension, in a GGML format, "
-            "or pass it in ignored_params to keep it whole on each rank.",
+            f"kept as packed shards of shape {shard}. Shard it along its first dimension, in a GGML format, "
+            "with a reshard_after_forward of True or False. Or pass it in ignored_params, to keep it whole.",
             stacklevel=1,
         )
     return NotImplemented
