@@ -33,11 +33,9 @@ def load(args):
 
 
 def load_merged(path, args):
-    source = {"gguf_file": path} if path.suffix == ".gguf" else {}
-    name = path.parent if source else path
-    if args.dequantized:
-        return AutoModelForCausalLM.from_pretrained(name, **source)
-    return torchspill.hf.from_pretrained(name, torchspill.Manager(budget=args.budget), **source)
+    if path.suffix == ".gguf":
+        return torchspill.hf.from_pretrained(path.parent, torchspill.Manager(args.budget), gguf_file=path)
+    return AutoModelForCausalLM.from_pretrained(path)  # A folder needs no torchspill.
 
 
 def main(args):
@@ -85,9 +83,10 @@ def main(args):
     if args.no_merge:
         return
 
-    is_gguf = args.gguf and not args.dequantized
-    report = torchspill.hf.save_merged(model, args.output / ("merged.gguf" if is_gguf else "merged"))
-    if not is_gguf:
+    if args.gguf and not args.dequantized:
+        report = torchspill.hf.save_merged(model, args.output / "merged" / "model.gguf", args.merged_format)
+    else:
+        report = torchspill.hf.save_merged(model, args.output / "merged")
         tokenizer.save_pretrained(report.path)
     print(report)
     if manager:
@@ -113,6 +112,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=256, help="in each step")
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--output", type=Path, default=Path("adapter"), help="the merged model goes inside")
+    parser.add_argument("--merged-format", default="f16", help="with --gguf, that of the tuned weights")
     parser.add_argument("--no-merge", action="store_true", help="stop once the adapter is saved")
     parser.add_argument("--prompt", default="The assert statement")
     parser.add_argument(

@@ -155,7 +155,7 @@ def test_a_real_model_from_conversion_to_merge(tmp_path):
     for count in (24, None):  # With ggml's rounding of activations, and without.
         assert_agrees(model, path, QUANTIZED, tokens[:count])
     model = tuned(model, target_modules=["q_proj", "k_proj", "v_proj"])
-    print(report := torchspill.hf.save_merged(model, tmp_path / "merged.gguf"))
+    print(report := torchspill.hf.save_merged(model, tmp_path / "merged.gguf", "q8_0"))
     assert_agrees(model, report.path, QUANTIZED, tokens)
     exact = torchspill.hf.save_merged(model, tmp_path / "exact.gguf", "f32").path
     assert_agrees(model, quantized(exact, "F32"), FLOATS, tokens)

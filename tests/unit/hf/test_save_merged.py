@@ -410,7 +410,7 @@ def test_a_format_that_loses_the_tuning_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="to Q4_0 kept .* finer format="):
         assert save_merged(model, tmp_path / "same.gguf", "q4_0").kept < 0.2
     default = save_merged(model, tmp_path / "default.gguf")
-    assert default.kept > 0.9 and set(default.formats.values()) == {"Q8_0"}
+    assert default.kept > 0.9 and set(default.formats.values()) == {"F16"}
     assert set(save_merged(model, tmp_path / "narrow.gguf", "q6_k").formats.values()) == {"Q8_0"}
 
 
@@ -479,6 +479,13 @@ def test_gemma_is_saved_when_its_tuning_is_tied(how, tmp_path):
     model = tuned(model, ATTENTION | {how: ["embed_tokens"], "ensure_weight_tying": True})
     assert "token_embd.weight" in save_merged(model, tmp_path / "merged.gguf", "f32").formats
     assert_same_outputs(load_gguf_model(tmp_path / "merged.gguf"), model)
+
+
+def test_a_gguf_file_beside_an_adapter_is_warned_of(tmp_path):
+    model = tuned(load_gguf_model(write(tiny("llama"), tmp_path / "base.gguf")), {})
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.warns(UserWarning, match="holds an adapter"):
+        save_merged(model, tmp_path / "merged.gguf")
 
 
 def test_a_setting_that_the_file_will_not_have_is_named(tmp_path):

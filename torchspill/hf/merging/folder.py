@@ -127,7 +127,7 @@ def _write_values(file: BinaryIO, name: str, tensor: SavedTensor, rounding: Roun
         saved = exact.to(tensor.dtype)
         if exact.is_floating_point():
             back = saved.to(exact.dtype)
-            if original is not None or not back.isfinite().all():
+            if original is not None or not back.sum().isfinite():
                 rounding.add(
                     name, dtype_name(tensor.dtype), exact if original is None else original, exact, back
                 )

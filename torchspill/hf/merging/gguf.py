@@ -46,6 +46,12 @@ def save_file(model: PlainModel, path: Path, format: Format | None, rounding: Ro
             f"{', '.join(changed)}. To keep those, save a folder.",
             stacklevel=3,
         )
+    if path.with_name("adapter_config.json").exists():
+        warnings.warn(
+            f"{path.parent} holds an adapter, which from_pretrained would apply on top of the merged weights "
+            "if it were given that folder's name. Move the file to another folder.",
+            stacklevel=3,
+        )
     stored = source.tensors_if_unchanged()
     entries = {name: entry_of(name, tensor) for name, tensor in source.rotary.items()}
     for parameter, place in places.items():
@@ -102,7 +108,7 @@ class _FileTensor:
     def _format(self, asked: Format | None, floats: Format | None) -> Format:
         if len(self._place.shape) == 1 or "ffn_gate_inp" in self._name:  # As llama.cpp keeps them.
             return FORMATS["F32"]
-        format = asked or floats or FORMATS["Q8_0"]
+        format = asked or floats or FORMATS["F16"]
         choices = (format, FORMATS.get(format.narrower or ""), FORMATS["F16"])
         return next(each for each in choices if each and self._place.shape[-1] % each.block == 0)
 

@@ -38,20 +38,26 @@ class Rounding:
 
     def add(self, name: str, format: str, original: Tensor, exact: Tensor, saved: Tensor) -> None:
         """Takes a piece of a tensor."""
-        if (original.isfinite() & ~saved.isfinite()).any():
-            cause = f"too large for {format}. Choose a wider one"
-            if not exact.isfinite().all():
-                cause = "NaN or infinite. Load the adapter from before the training diverged"
-            raise OperandError(f"Nothing was saved, as merged values of {name!r} are {cause}.")
-        tuning, error = (exact - original).nan_to_num_(), (saved - exact).nan_to_num_()
-        if tuning.any():
+        tuning, error = (exact - original).reshape(-1), (saved - exact).reshape(-1)
+        if not (tuning.sum() + error.sum()).isfinite():
+            _check_finite(name, format, original, exact, saved)
+            tuning, error = (each.nan_to_num(0, 0, 0) for each in (tuning, error))  # A mask may hold -inf.
+        if size := float(tuning @ tuning):
             self._formats[name] = format
-        self._tuning += float(tuning.square().sum())
-        self._along += float((tuning * error).sum())
-        self._error += float(error.square().sum())
+        self._tuning += size
+        self._along += float(tuning @ error)
+        self._error += float(error @ error)
 
     def report(self, path: Path) -> MergeReport:
         if not self._tuning:
             return MergeReport(path=path, formats=self._formats, kept=1.0, error=0.0)
         kept, error = 1 + self._along / self._tuning, math.sqrt(self._error / self._tuning)
         return MergeReport(path=path, formats=self._formats, kept=kept, error=error)
+
+
+def _check_finite(name: str, format: str, original: Tensor, exact: Tensor, saved: Tensor) -> None:
+    if (original.isfinite() & ~saved.isfinite()).any():
+        cause = f"too large for {format}. Choose a wider one"
+        if not exact.isfinite().all():
+            cause = "NaN or infinite. Load the adapter from before the training diverged"
+        raise OperandError(f"Nothing was saved, as merged values of {name!r} are {cause}.")

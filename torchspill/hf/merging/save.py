@@ -35,7 +35,7 @@ def save_merged(
     Args:
         model: A transformers model, or PEFT's around one. Its weights may be paged, and quantized.
         path: A folder, for plain transformers. Or, if the model came from a GGUF file, a ``.gguf`` file.
-        format: For a ``.gguf`` file, that of the tensors that changed. By default Q8_0, or their floats.
+        format: For a ``.gguf`` file, that of the tensors that changed. By default F16, or their own floats.
         dtype: For a folder. By default the model's.
         max_shard_size: For a folder, in bytes or as a size such as "2GB".
 
@@ -63,7 +63,7 @@ def save_merged(
             save_folder(plain, target, floats, shard_bytes, rounding)
     report = rounding.report(target)
     if report.kept < _LEAST_KEPT:
-        remedy = 'a finer format=, such as "q8_0" or "f16"' if is_gguf else "dtype=torch.float32"
+        remedy = 'a finer format=, up to "f32"' if is_gguf else "dtype=torch.float32"
         warnings.warn(f"{report} To keep more, pass {remedy}.", stacklevel=2)
     return report
 
