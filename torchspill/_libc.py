@@ -15,6 +15,7 @@ MAP_NORESERVE = 0x4000
 MADV_WIPEONFORK = 18
 MADV_KEEPONFORK = 19
 
+_MREMAP_MAYMOVE, _MREMAP_FIXED, _MREMAP_DONTUNMAP = 1, 2, 4
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -24,6 +25,7 @@ def library() -> ctypes.CDLL:
     pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
     libc.mmap.restype = pointer
+    libc.mremap.argtypes, libc.mremap.restype = [pointer, size, size, integer, pointer], pointer
     libc.munmap.argtypes = [pointer, size]
     libc.madvise.argtypes = [pointer, size, integer]
     libc.memmove.argtypes = libc.memcmp.argtypes = [pointer, pointer, size]
@@ -46,6 +48,12 @@ def map_memory(nbytes: int, protection: int, flags: int, at: int = 0, fd: int = 
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return address
+
+
+def move_pages(source: int, target: int, nbytes: int) -> bool:
+    """Without copying them. The source then reads as zeros. After a failure, the target may be unmapped."""
+    flags = _MREMAP_MAYMOVE | _MREMAP_FIXED | _MREMAP_DONTUNMAP
+    return bool(library().mremap(source, nbytes, nbytes, flags, target) == target)
 
 
 def advise(address: int, nbytes: int, advice: int) -> None:

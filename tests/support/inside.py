@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from torchspill import _progress
+from torchspill import _libc, _progress
 from torchspill.checkpoint import manifest, writing
 from torchspill.hf import weights
 from torchspill.memory import TensorState
@@ -157,11 +157,23 @@ def pretend_free_ram(patch, nbytes):
 def poison_freed_ram(patch):
     pool = HostTier.pool
 
-    def poison(self, region):
-        region.write(0, memoryview(b"\xff" * region.nbytes))  # NaN in every float format.
-        pool(self, region)
+    def poison(self, region, offset, nbytes):
+        region.write(offset, memoryview(b"\xff" * nbytes))  # NaN in every float format.
+        pool(self, region, offset, nbytes)
 
     patch.setattr(HostTier, "pool", poison)
+
+
+def count_page_moves(patch, *, fail):
+    """A list that grows by the size of each. One that fails leaves its target unmapped, as Linux may."""
+    sizes, move = [], _libc.move_pages
+
+    def counted(source, target, nbytes):
+        sizes.append(nbytes)
+        return _libc.library().munmap(target, nbytes) != 0 if fail else move(source, target, nbytes)
+
+    patch.setattr(_libc, "move_pages", counted)
+    return sizes
 
 
 def trim_heap(manager):

@@ -140,16 +140,22 @@ class RamCache(Cache[Block, Block | None]):
                 for piece in block.pieces:
                     ctypes.memset(piece.address, 0, piece.nbytes)
         elif self._can_reuse_pooled(block):
-            backing.memory = self.host.take_pooled(block.size)
+            if block.size == backing.padded_bytes:
+                backing.memory = self.host.take_pooled(block.size)
+            else:
+                self.host.commit_from_pool(self._region_of(backing), block.start, block.size)
             if read and block.copy is None:
-                backing.memory.clear()
+                self._region_of(backing).clear(block.start, block.size)
         else:
-            if not isinstance(backing.memory, HostRegion):
-                backing.memory = self.host.reserve(backing.padded_bytes, backing.grain)
-            backing.memory.commit(block.start, block.size)
+            self._region_of(backing).commit(block.start, block.size)
         if read and block.copy is not None:
             self._start("read", block, block.copy)
         self._enter(block)
+
+    def _region_of(self, backing: Backing) -> HostRegion:
+        if not isinstance(backing.memory, HostRegion):
+            backing.memory = self.host.reserve(backing.padded_bytes, backing.grain)
+        return backing.memory
 
     def take_memory(self, block: Block, source: Block) -> None:
         """Gives a block the one pinned piece of another, whose values go with it. No copy is using that."""
@@ -167,7 +173,7 @@ class RamCache(Cache[Block, Block | None]):
         block.place(self.host.name)
 
     def _can_reuse_pooled(self, block: Block) -> bool:
-        return block.size == block.backing.padded_bytes and self.host.has_pooled(block.size)
+        return self.host.has_pooled(block.size, whole=block.size == block.backing.padded_bytes)
 
     # --- Out ---
 
@@ -265,10 +271,8 @@ class RamCache(Cache[Block, Block | None]):
             assert self.pinned is not None
             self.pinned.give(block.pieces, block.copies)
             block.pieces, block.copies = [], NO_COPIES
-        elif block.size == backing.padded_bytes:
-            self.host.pool(backing.memory)
         else:
-            backing.memory.release(block.start, block.size)
+            self.host.pool(backing.memory, block.start, block.size)
         backing.blocks_in_memory -= 1
         if not backing.blocks_in_memory:
             backing.memory = None
