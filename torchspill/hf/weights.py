@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from torchspill import _libc
 from torchspill._progress import with_progress
@@ -73,7 +73,7 @@ class WeightFiles:
     """Those of one load. Tensors stay in their files, until ``finish`` copies the ones that may not."""
 
     def __init__(self, pager: Lender, in_place: bool | None) -> None:
-        self._pager, self._in_place = pager, in_place
+        self._pager, self._in_place = pager, None if in_place is None else bool(in_place)
         self._to_copy: list[SourceFile] = []
 
     def open(self, path: Path, hazard: str | None = None) -> "WeightFile":
@@ -81,10 +81,12 @@ class WeightFiles:
         file, system = SourceFile(path), file_system_of(path)
         if system not in _KEEP_OPEN_FILES:
             hazard = f"on {system}, deleting or replacing it may lose them"
+        elif not file.is_watched:
+            hazard = "inotify has no room to watch it for writes"
         reason = None
         if self._in_place is None and hazard is not None:
             reason = f"{hazard}. If it will be left alone, pass in_place=True"
-        elif self._in_place is not None and not self._in_place:
+        elif self._in_place is False:
             reason = "in_place=False"
         if reason is not None:
             self._to_copy.append(file)
@@ -112,11 +114,10 @@ class WeightFile:
             return self.copy(mapped, name, check)
         source: Source = FileBytes(self._file, offset, mapped.nbytes)
         source = source if check is None else Checked(source, *check)
-        if check is not None or mapped.nbytes < SMALLEST_PAGED_BYTES:
-            first = empty_storage(min(mapped.nbytes, _BYTES_CHECKED_AT_ONCE), offset)
-            source.read(0, first.nbytes(), first.data_ptr())
-            if mapped.nbytes < SMALLEST_PAGED_BYTES:
-                return layout.over(first)
+        if mapped.nbytes < SMALLEST_PAGED_BYTES:
+            return layout.over(_beginning_of(source))
+        if check is not None:
+            _beginning_of(source)  # So that a file that is wrong throughout is refused at once.
         with self._pager.exclusive():
             self._pager.tidy()
             return wrap(*rearranging.create(self._pager, source, layout, name, alignment=1))
@@ -142,6 +143,12 @@ class WeightFile:
         return wrap(blank, rearranging.contiguous(values.dtype, values.shape)).copy_(values)
 
 
+def _beginning_of(source: Source) -> UntypedStorage:
+    values = empty_storage(min(source.nbytes, _BYTES_CHECKED_AT_ONCE), source.phase(0))
+    source.read(0, values.nbytes(), values.data_ptr())
+    return values
+
+
 def expanded(weight: PackedTensor, dtype: torch.dtype) -> Tensor:
     """Paged, if its blocks are. If those are still only in their file, they are decoded as they are read."""
     qdata = weight.qdata
@@ -152,7 +159,7 @@ def expanded(weight: PackedTensor, dtype: torch.dtype) -> Tensor:
             target.view(dtype).copy_(QTensor(blocks.clone(), format.name).dequantize(dtype))
 
         with storage.pager.exclusive():
-            if rearranging.is_unused(qdata) and (blocks := rearranging.source_of(qdata, qdata.dtype)):
+            if rearranging.is_as_loaded(qdata) and (blocks := rearranging.source_of(qdata, qdata.dtype)):
                 source = Converted(blocks, format.nbytes, format.block * dtype.itemsize, decode)
                 layout = rearranging.contiguous(dtype, weight.shape)
                 return wrap(*rearranging.create(storage.pager, source, layout, storage.label.name))

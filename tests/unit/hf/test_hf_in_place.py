@@ -1,5 +1,7 @@
 """Weights that have not changed are read from the files that they came from."""
 
+import copy
+import ctypes
 import os
 import shutil
 
@@ -69,9 +71,11 @@ def test_a_model_that_fits_comes_to_stay_in_place(tmp_path):
     model = from_pretrained(saved(tmp_path), manager := Manager("64MiB"), dtype=torch.float32)
     logits(model)
     assert all(inside.is_in_place(each) for each in model.model.layers.parameters())
+    logits(model)
+    logits(model)
     before = manager.stats().bytes_read
     assert_same_bits(logits(model), logits(Plain.from_pretrained(tmp_path, dtype=torch.float32)))
-    assert manager.stats().bytes_read - before <= TOKENS.numel() * model.config.hidden_size * 2
+    assert manager.stats().bytes_read == before
     inside.assert_ledger_matches_blocks(manager)
 
 
@@ -96,6 +100,10 @@ def move(folder, model):
 def link_and_protect(folder, model):
     os.link(folder / "model.safetensors", folder / "backup")
     (folder / "backup").chmod(0o400)
+    logits(model)
+    (folder / "backup").chmod(0o400)
+    os.link(folder / "backup", folder / "another")
+    (folder / "another").unlink()
 
 
 def save_another_over_it(folder, model):
@@ -117,6 +125,31 @@ def test_what_people_do_to_a_folder_is_harmless(act, tmp_path):
     assert_paged_within_budget(manager)
 
 
+@pytest.mark.parametrize("share", [0.5, 0.75])
+def test_addresses_hold_while_a_model_that_was_never_used_is_saved(share, tmp_path):
+    sizes = {"vocab_size": 500, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+    (plain := transformers.LlamaForCausalLM(config)).save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, Manager(int(share * (tmp_path / "model.safetensors").stat().st_size)))
+    addresses = {name: each.data_ptr() for name, each in model.state_dict().items()}
+    for name, each in plain.state_dict().items():
+        assert ctypes.string_at(addresses[name], each.nbytes) == each.numpy().tobytes(), name
+    model.save_pretrained(tmp_path)
+    assert_same_bits(Plain.from_pretrained(tmp_path).state_dict(), plain.state_dict())
+
+
+def test_copies_and_casts_of_a_base_that_has_run_write_nothing(tmp_path):
+    model, plain = (
+        from_pretrained(saved(tmp_path), manager := Manager("128KiB")),
+        Plain.from_pretrained(tmp_path),
+    )
+    for each in (model, plain):
+        logits(each)
+        each.lm_head.weight.data[3] += 1
+    assert_same_bits(logits(copy.deepcopy(model).float()), logits(plain.float()))
+    assert manager.stats().bytes_written <= 4 * model.lm_head.weight.nbytes + 3 * tiny_bytes(model)
+
+
 def overwrite(path):
     with path.open("r+b") as file:
         file.seek(-20_000, os.SEEK_END)
@@ -125,6 +158,7 @@ def overwrite(path):
 
 def overwrite_and_keep_its_time(path):
     before = path.stat()
+    path.chmod(0o600)
     overwrite(path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
@@ -137,14 +171,14 @@ def truncate(path):
 def test_a_file_that_changes_is_named_unless_it_was_copied(change, tmp_path):
     expected = logits(Plain.from_pretrained(saved(tmp_path)))
     model = from_pretrained(tmp_path, manager := Manager("96KiB"))
-    copy = from_pretrained(tmp_path, copier := Manager("96KiB"), in_place=False)
+    copied = from_pretrained(tmp_path, copier := Manager("96KiB"), in_place=False)
     logits(model)
     change(tmp_path / "model.safetensors")
     for _ in range(2):
         with pytest.raises(SpillError, match=f"{tmp_path}/model.safetensors has changed.*in_place=False"):
             logits(model)
     assert manager.stats().pinned_bytes == 0
-    assert_same_bits(logits(copy), expected)
+    assert_same_bits(logits(copied), expected)
     assert "copied from" in copier.report() and copier.stats().bytes_written > 0
 
 
@@ -200,7 +234,10 @@ def test_a_disk_that_fails_is_named_and_may_recover(tmp_path):
 def test_closing_frees_the_model_from_its_file(tmp_path):
     expected = logits(Plain.from_pretrained(saved(tmp_path)))
     model = from_pretrained(tmp_path, manager := Manager("96KiB"))
+    logits(model)
+    before = len(os.listdir("/proc/self/fd"))
     manager.close()
+    assert len(os.listdir("/proc/self/fd")) <= before - 2  # That file, and the spill file.
     truncate(tmp_path / "model.safetensors")
     assert_same_bits(logits(model), expected)
 

@@ -20,6 +20,7 @@ from torchspill.memory.stateful.blocks import Kind, Mode
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
 from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage, temporary_of
 
+_MM = torch.ops.aten.mm.default
 _COPIES = ("_to_copy", "copy_", "_foreach_copy_")
 
 
@@ -381,6 +382,8 @@ class Dispatcher:
             result = rows.look_up(call, operands)
         elif call.facts.takes_experts:
             result = experts.multiply(call, operands)
+        elif call.facts.op is _MM and not (call.args[0].numel() and call.args[1].numel()):
+            result = experts.multiply_nothing(call, operands)
         else:
             result = kernels.run_whole(call, operands)
         if page_results:

@@ -34,7 +34,7 @@ def multiply(call: Call, operands: Sequence[Operand]) -> Any:
     ends = offsets.tolist()
     starts = [0, *ends[:-1]]
     routed = [expert for expert in range(count) if starts[expert] < ends[expert]]
-    if any(map(int.__gt__, starts, [*ends, len(rows)])) or ends[-1] > len(rows):
+    if ends != sorted(ends) or ends[0] < 0 or ends[-1] > len(rows):
         return run_whole(call, operands)
     if parts == 1 or not routed:
         return _run(call, stack, routed)
@@ -60,6 +60,15 @@ def multiply(call: Call, operands: Sequence[Operand]) -> Any:
             result[ends[-1] :] = 0
         result[start:stop] = values[start - early :]
     return result
+
+
+def multiply_nothing(call: Call, operands: Sequence[Operand]) -> Any:
+    """Some models call each expert, even with no rows."""
+    unread = {
+        id(o.wrapper): torch.empty((), dtype=o.layout.dtype, device=o.storage.device).expand(o.layout.shape)
+        for o in operands
+    }
+    return call.replacing(unread).run()
 
 
 def _is_routed(call: Call, stack: Operand) -> bool:

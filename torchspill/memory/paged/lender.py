@@ -178,6 +178,8 @@ class Lender(FilePager):
             in_place.narrow(at_most=0)
             for storage in in_place.live_storages():
                 in_place.remove(storage)
+        for storage in self.storages:
+            storage.backing.source = None
         self.closed = True
         self.forecast.clear()
         self.norms = Norms()

@@ -30,8 +30,8 @@ _DEEPEST = 32
 def run(call: Call, cls: type[Tensor]) -> Paged | Tensor | None:
     """None, with nothing done, if the op has to be run."""
     name = call.facts.name
-    parts = call.args[0] if name in ("cat", "stack") else [call.args[name == "copy_"]]
-    if not all(isinstance(part, cls) and storage_of(part).backing.is_unused for part in parts):
+    parts = call.args[0] if name in ("cat", "stack") else [call.args[1] if name == "copy_" else call.args[0]]
+    if not all(isinstance(part, cls) and storage_of(part).backing.source is not None for part in parts):
         return None
     pager = storage_of(parts[0]).pager
     # What a pass makes is used at once, and its operands again in the next pass.
@@ -42,7 +42,7 @@ def run(call: Call, cls: type[Tensor]) -> Paged | Tensor | None:
     ):
         return None
     with pager.exclusive():
-        if not all(map(is_unused, parts)):
+        if not all(map(is_as_loaded, parts)):
             return None
         if name == "copy_":
             return _copy(call.args[0], parts[0], cls)
@@ -51,9 +51,16 @@ def run(call: Call, cls: type[Tensor]) -> Paged | Tensor | None:
         return _convert(parts[0], call.kwargs, pager)
 
 
-def is_unused(tensor: Tensor) -> bool:
+def is_as_loaded(tensor: Tensor) -> bool:
+    """Whether it has the values of its source or, with none, has never been used."""
     storage = storage_of(tensor)
-    return storage.backing.is_unused and storage.last_deferred() is None and storage.is_out_of_reach()
+    if storage.last_deferred() is not None or not storage.is_out_of_reach():
+        return False
+    return storage.backing.is_unused or all(
+        block.copy == (storage.backing.source, block.start)
+        and not (block.dirty or (block.transfer is not None and block.transfer.is_write))
+        for block in storage.blocks
+    )
 
 
 def create(pager: Lender, source: Source, layout: Layout, name: str, alignment: int | None = None) -> Paged:
@@ -118,7 +125,8 @@ def _copy(target: Tensor, values: Tensor, cls: type[Tensor]) -> Tensor | None:
     if not isinstance(target, cls):
         return _copy_out(target, values)
     storage, layout = storage_of(target), Layout.of(target)
-    if not (storage.pager is storage_of(values).pager and is_unused(target) and layout.is_dense()):
+    is_unused = storage.backing.is_unused and is_as_loaded(target)
+    if not (storage.pager is storage_of(values).pager and is_unused and layout.is_dense()):
         return None
     if target.shape != values.shape or layout.conj or layout.neg or storage is storage_of(values):
         return None
@@ -139,7 +147,9 @@ def _copy_out(target: Tensor, values: Tensor) -> Tensor | None:
     """Quantizing and saving read a piece once, so its block is not brought in."""
     storage, layout = storage_of(values), Layout.of(values)
     start, stop = layout.byte_range()
-    if not private.is_ordinary(target) or not 0 < stop - start <= min(2 * values.nbytes, _LARGEST_UNIT):
+    if not (storage.backing.is_unused and private.is_ordinary(target)) or not 0 < stop - start <= min(
+        2 * values.nbytes, _LARGEST_UNIT
+    ):
         return None
     return target.copy_(layout._replace(offset=0).over(storage.pager.copy_out(storage, start, stop)))
 
@@ -157,7 +167,7 @@ def _in_the_order_of(model: Layout, layout: Layout) -> Layout:
 
 
 def source_of(tensor: Tensor, dtype: torch.dtype, layout: Layout | None = None) -> Source | None:
-    """Of an unused tensor's values, row by row, in this dtype. None if reading a part would take much."""
+    """Of a loaded tensor's values, row by row, in this dtype. None if reading a part would take much."""
     storage, layout = storage_of(tensor), layout or Layout.of(tensor)
     region, held = storage.backing.source, layout.dtype
     is_cast = dtype is not held

@@ -10,6 +10,7 @@ from torchspill import _torch as private
 from torchspill._sizes import KIB, MIB
 from torchspill.memory.paged.kernels import Operand, run_kernel, run_whole
 from torchspill.memory.paged.op_facts import Call
+from torchspill.memory.stateful.storage import PagedStorage
 
 # Reading this much more costs less than another read.
 _GAP = 16 * KIB
@@ -32,7 +33,8 @@ def look_up(call: Call, operands: Sequence[Operand]) -> Any:
         return call.replacing({id(table.wrapper): one_value.expand(table.layout.shape)}).run()  # It raises.
     rows, places = (indices % count if lowest < 0 else indices).unique(return_inverse=True)
     runs, pitch = _runs_of(rows.tolist(), table), table.layout.stride[0] * table.layout.dtype.itemsize
-    if not is_too_large and 2 * pitch * sum(run[-1] + 1 - run[0] for run in runs) > stop - start:
+    nbytes = pitch * sum(run[-1] + 1 - run[0] for run in runs)
+    if not is_too_large and (2 * nbytes > stop - start or _has_earned_its_room(storage, len(runs), nbytes)):
         return run_whole(call, operands)
     stand_ins = {id(table.wrapper): _read(table, runs), id(indices): torch.empty_like(indices).copy_(places)}
     return run_kernel(call.replacing(stand_ins), operands)
@@ -45,6 +47,17 @@ def _may_gain(table: Operand, indices: Tensor) -> bool:
     # The update of a table that is trained brings all of it in anyway.
     is_wanted_whole = table.wrapper.requires_grad and torch.is_grad_enabled() and not is_a_stack
     return storage.backing.blocks_in_memory < len(storage.blocks) and not is_wanted_whole
+
+
+def _has_earned_its_room(storage: PagedStorage, reads: int, nbytes: int) -> bool:
+    """Where everything fits, a table is read whole once its lookups have cost as much."""
+    if storage.backing.grain or not storage.pager.in_place[storage.device].has_everything:
+        return False
+    spent, storage.backing.looked_up = (
+        storage.backing.looked_up,
+        storage.backing.looked_up + nbytes + reads * _GAP,
+    )
+    return spent > storage.nbytes
 
 
 def _runs_of(rows: list[int], table: Operand) -> list[list[int]]:
@@ -78,6 +91,10 @@ def _indices(call: Call) -> Tensor | None:
     name, table = call.facts.name, call.args[0]
     if not (table.dim() and table.numel()) or table.is_conj() or table.is_neg():
         return None
+    if sum(
+        (size - 1) * step for size, step in zip(table.shape[1:], table.stride()[1:], strict=True)
+    ) >= table.stride(0):
+        return None  # Its rows lie among one another.
     if name == "embedding":
         indices = call.args[1]
     elif name == "index_select" and call.args[1] in (0, -table.dim()):

@@ -11,6 +11,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
 from torchspill import _torch as private
+from torchspill._libc import PAGE
+from torchspill._sizes import ceil_div, round_up
 from torchspill.errors import TorchspillError
 from torchspill.memory.options import Options
 from torchspill.memory.pager.allocator import Allocator
@@ -21,6 +23,9 @@ from torchspill.memory.stateful.storage import ALIGNMENT, PagedStorage
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tiers.source_file import SourceFile
 from torchspill.memory.tiers.sources import Source, SourceRegion
+
+# Where a unit lies across two blocks, it is read for each.
+_UNITS_IN_A_BLOCK = 4
 
 
 class FilePager(GpuPager):
@@ -41,7 +46,10 @@ class FilePager(GpuPager):
 
     def give_source(self, storage: PagedStorage, source: Source, alignment: int = 1) -> None:
         """To one that is unused. Its address will be a multiple of ``alignment``."""
-        lead = source.phase(0)
+        lead, backing = source.phase(0), storage.backing
+        if source.unit > backing.grain // _UNITS_IN_A_BLOCK > 0:
+            units = _UNITS_IN_A_BLOCK if source.unit % PAGE else ceil_div(backing.grain, source.unit)
+            backing.grain = min(round_up(units * source.unit, PAGE), self.block_bytes)
         for block in storage.blocks:
             self.ram.drop(block)
         self._cut_over(storage, SourceRegion(source, 0 if lead % alignment else lead))
@@ -119,7 +127,8 @@ class FilePager(GpuPager):
         """Writes in place are not seen, so the bytes are compared: a read, to spare the disk a write."""
         region, ordinary = storage.backing.source, storage.ordinary
         assert ordinary is not None
-        if region is not None and self._is_unchanged(storage, region):
+        # A window has given out an address, which another lead would make wrong.
+        if region is not None and storage.backing.window is None and self._is_unchanged(storage, region):
             self.shared.remove(private.storage_id(ordinary))
             self._cut_over(storage, region)
         else:

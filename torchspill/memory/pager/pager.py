@@ -255,6 +255,7 @@ class Pager:
         while self._dead:
             backing, role, blocks = self._dead.popleft()
             self.forecast.roles.forget(role)
+            backing.source = None  # A recorded pass may keep its blocks, which would keep the file open.
             if blocks or backing.on_gpu:
                 self._free(backing, blocks)
             if blocks:

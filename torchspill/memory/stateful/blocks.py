@@ -96,6 +96,8 @@ class Backing:
     is_unused: bool = False
     # Of a stack of experts, which ops use a few at a time: the size of its blocks. Otherwise 0.
     grain: int = 0
+    # What lookups that left it on disk have cost, in bytes' worth of reading.
+    looked_up: int = 0
     blocks_in_memory: int = 0
     window: Window | None = None
     # Norms that were taken ahead of time. Whatever may change the values drops them.

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import mmap
 import os
-import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -15,9 +14,9 @@ from torchspill._libc import PAGE
 from torchspill._sizes import MIB, round_up
 from torchspill.errors import SpillError
 from torchspill.memory.tiers.spill_file import drop_front, set_direct
+from torchspill.memory.tiers.watching import Watch, watcher
 
 STAGING_BYTES = 2 * MIB
-_SECONDS_FOR_A_RENAME = 0.05
 _spare_stages: deque[mmap.mmap] = deque(maxlen=6)
 
 
@@ -50,8 +49,15 @@ class SourceFile:
         weakref.finalize(self, os.close, self._fd).atexit = False
         self._direct = set_direct(self._fd, True)
         self._opened = os.fstat(self._fd)
-        self._last_seen = self._opened.st_ctime_ns, self._standing(self._opened)
         self._has_changed = False
+        self._watch: Watch | None = None
+        with contextlib.suppress(OSError):  # The user may have no more to spare.
+            self._watch = watcher().watch(self._fd)
+            self._writes = watcher().writes_to(self._watch)
+
+    @property
+    def is_watched(self) -> bool:
+        return self._watch is not None
 
     @property
     def inode(self) -> int:
@@ -105,21 +111,10 @@ class SourceFile:
 
     def _check_unchanged(self) -> None:
         """After a read, since a write stamps the file before its bytes arrive."""
-        now, opened, (changed_at, standing) = os.fstat(self._fd), self._opened, self._last_seen
-        if now.st_ctime_ns > changed_at:
-            # A writer can set the time of its write back, as `cp -p` does, but not this one.
-            time.sleep(_SECONDS_FOR_A_RENAME)
-            now = os.fstat(self._fd)
-            self._last_seen = seen = now.st_ctime_ns, self._standing(now)
-            self._has_changed |= seen[1] == standing
+        now, opened = os.fstat(self._fd), self._opened
         self._has_changed |= (now.st_size, now.st_mtime_ns) != (opened.st_size, opened.st_mtime_ns)
-        if self._has_changed:
+        if self._has_changed or (self._watch is not None and watcher().writes_to(self._watch) > self._writes):
             raise self._changed()
-
-    def _standing(self, status: os.stat_result) -> object:
-        """What changes a file's ctime, and leaves its bytes alone."""
-        name = os.readlink(f"/proc/self/fd/{self._fd}")
-        return name, status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
     def _changed(self) -> SpillError:
         return SpillError(

@@ -29,6 +29,8 @@ class Source(ABC):
         # How many bytes of the files all of it takes.
         self.stored_bytes: int = sum(each.stored_bytes for each in inputs)
         self.files: frozenset[SourceFile] = frozenset().union(*(each.files for each in inputs))
+        # Reading any of this many bytes takes reading them all.
+        self.unit: int = max((each.unit for each in inputs), default=1)
         self.depth: int = 1 + max((each.depth for each in inputs), default=0)
 
     @abstractmethod
@@ -123,6 +125,7 @@ class Converted(Source):
         self._source, self._source_unit, self._unit, self._convert = source, source_unit, unit, convert
         self._units_at_once = max(STAGING_BYTES // source_unit, 1)
         super().__init__(ceil_div(source.nbytes, source_unit) * unit, source)
+        self.unit = max(unit, source.unit)
 
     def read(self, start: int, stop: int, address: int) -> None:
         unit = self._unit

@@ -111,3 +111,11 @@ def test_experts_are_read_ahead_when_most_are_used(folder, monkeypatch):
     timing = inside.watch_disk_timing(monkeypatch)
     model(tokens)
     assert 0 < sum(timing.late_reads) < model_bytes(model) / 3
+
+
+def test_an_expert_that_is_called_with_no_rows_is_not_read():
+    stack = paged(manager := Manager("256KiB"), torch.randn(8, 96, 64))
+    evict_all(manager)
+    product = F.linear(rows := torch.empty(0, 64, requires_grad=True), stack[3])
+    product.sum().backward()
+    assert (product.shape, rows.grad.shape, manager.stats().bytes_read) == ((0, 96), (0, 64), 0)

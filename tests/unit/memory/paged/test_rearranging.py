@@ -106,3 +106,12 @@ def test_assigning_again_and_again(path):
         for turn in range(500):
             tensors["ab"[turn % 2]][turn % 6].copy_(tensors["ba"[turn % 2]][turn % 5])
     assert_same_bits(ours, plain)
+
+
+@pytest.mark.parametrize("shape", [(8, 64, 192), (64, 50, 90)])
+def test_a_transposed_stack_is_read_about_once(shape, tmp_path, monkeypatch):
+    save_file({"stack": (plain := torch.randn(shape))}, tmp_path / "stack.safetensors")
+    ours, counts = inside.read_in_place(Manager("4MiB"), tmp_path / "stack.safetensors")["stack"], []
+    inside.intercept_disk(monkeypatch, "read", lambda move, *args: counts.append(move(*args)) or counts[-1])
+    assert_same_bits(list(ours.mT.contiguous().sum(dim=2)), list(plain.mT.contiguous().sum(dim=2)))
+    assert plain.nbytes <= sum(counts) < 1.6 * plain.nbytes

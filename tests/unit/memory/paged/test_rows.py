@@ -59,3 +59,11 @@ def test_a_frozen_table_that_would_fit_gives_only_its_rows():
     evict_all(manager)
     assert_same_bits(F.embedding(rows, ours), table[rows])
     assert manager.stats().bytes_read == 3 * 400
+
+
+def test_a_transposed_table_is_read_once():
+    manager, table, rows = Manager("2MiB"), torch.randn(16, 20_000), torch.arange(0, 20_000, 5000)
+    ours = paged(manager, table)
+    evict_all(manager)
+    assert_same_bits(F.embedding(rows, ours.t()), table.t()[rows])
+    assert 0 < manager.stats().bytes_read <= 1.01 * table.nbytes
