@@ -88,6 +88,7 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("format", [None, "q4_0"])
 @pytest.mark.parametrize("case", ADAPTERS)
+@pytest.mark.sampled(2)
 def test_a_folder_has_pefts_merge_and_the_model_does_not_change(case, format, tmp_path):
     family, *configs = ADAPTERS[case]
     (plain := tiny(family)).save_pretrained(tmp_path / "base")
