@@ -179,7 +179,7 @@ def test_ggml(name):
         check_linear(linear, torch.randn(rows, host.shape[1]).to(dtype), exact.double(), layout)
 
 
-@pytest.mark.parametrize(("name", "dtype"), zip(["Q4_0", "Q4_K", "Q6_K"], FLOATS, strict=True))
+@pytest.mark.parametrize(("name", "dtype"), [*zip(["Q4_0", "Q4_K", "Q6_K"], FLOATS, strict=True)])
 def test_ggml_stacks(name, dtype):
     """Each of the kernels for few and for many rows, at experts whose bytes are not aligned."""
     counts, host = [2, 0, 11, 1], random_stack(name, 4, 7, 256 // FORMATS[name].block)

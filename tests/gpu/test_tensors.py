@@ -46,5 +46,18 @@ def test_a_quantized_module_moves_whole():
     assert_same_bits(layer.cpu()(x), expected)
 
 
+def test_an_updated_stack_of_experts_multiplies_as_on_the_cpu():
+    stack, ids = quantize(torch.randn(4, 24, 32), "q4_0"), torch.tensor([3, 0, 3])
+    values = torch.randn(3, 1, 32), torch.randn(4, 24, 2), torch.randn(4, 2, 32)
+
+    def run(device):
+        x, lhs, rhs = leaves = [each.to(device, copy=True).requires_grad_() for each in values]
+        updated, chosen = torch.baddbmm(stack.to(device), lhs, rhs), ids.to(device)
+        out = torch.bmm(updated[chosen], x.mT).mT + x @ updated[chosen[0]].t() + (x[0] @ updated.mT)[:3]
+        return [each.cpu() for each in (out, *torch.autograd.grad(out.sin().sum(), leaves))]
+
+    torch.testing.assert_close(run(DEVICE), run("cpu"), rtol=1e-3, atol=1e-3)
+
+
 def test_the_architecture():
     assert torchspill.ops.get_arch_info() >= 50
