@@ -81,9 +81,12 @@ class QTensor(PackedTensor):
     @classmethod
     @private.never_compiled_unless_inlined
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with private.without_subclass_functions():
-            result = stacks.run_function(func, args, kwargs or {})
-        return super().__torch_function__(func, types, args, kwargs) if result is NotImplemented else result
+        if func is not functional.linear:  # The commonest call, which takes no stack.
+            with private.without_subclass_functions():
+                result = stacks.run_function(func, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
+        return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
     @private.never_compiled_unless_inlined
