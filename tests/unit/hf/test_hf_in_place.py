@@ -252,3 +252,16 @@ def test_quantizing_never_stores_the_dense_weights(tmp_path):
 def test_in_place_is_checked(tmp_path):
     with pytest.raises(ValueError, match="in_place"):
         from_pretrained(tmp_path, Manager("1MiB"), in_place="yes")
+
+
+@pytest.mark.parametrize("quantize", [None, "q4_0"])
+def test_budgets_around_the_models_size_are_kept(quantize, tmp_path):
+    sizes = {"vocab_size": 3000, "hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2)).save_pretrained(tmp_path)
+    size = (tmp_path / "model.safetensors").stat().st_size // (1 if quantize is None else 7)
+    for share in (0.9, 1.02, 1.1, 1.5, 2.5):
+        model = from_pretrained(tmp_path, manager := Manager(int(share * size)), quantize)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+        trained(model, torch.arange(0, 3000, 30)[None])
+        assert manager.stats().peak_bytes["cpu"] <= manager.stats().budget_bytes["cpu"], share
+        inside.assert_ledger_matches_blocks(manager)
