@@ -4,7 +4,7 @@ LLAMA ?= .venv/llama
 CONDA ?= micromamba
 STAND_IN := $(BIN)/python tests/gpu/stand_in
 SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py ops/test_quantize.py \
-	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py)
+	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py quant/test_grouped_op.py)
 # With inline checks and full debug information, the unrolled kernels take minutes each to build.
 SANITIZERS := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
 	--param asan-instrumentation-with-call-threshold=0
@@ -44,7 +44,7 @@ $(LLAMA)/ready: | .venv/ready
 sanitize: .venv/ready
 	THOROUGH=1 CXX="g++ $(SANITIZERS)" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(SANITIZED) -k "not (reference or compiled_ or dense_weight)" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(SANITIZED) -k "not (reference or compiled_ or dense_weight or whole_torch)" $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

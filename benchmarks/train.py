@@ -32,6 +32,9 @@ from warm_up import warm_up_mkl
 
 from torchspill.memory.tiers.folder import default_folder
 
+# torch's own setting, which spares a peer most of its page faults.
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+
 
 class Targets:
     def __init__(self):
@@ -119,7 +122,7 @@ def deepspeed(args, targets):
         sys.exit("Pass --deepspeed-python. benchmarks/training/zero_infinity.py says how to set it up.")
     side, disk = reference_side(args), Disk.measure(args.spill_dir)
     peer = side.but("DeepSpeed", engine="deepspeed", python=args.deepspeed_python)
-    malloc = {"MALLOC_MMAP_THRESHOLD_": "1048576", "THP_MEM_ALLOC_ENABLE": "1"}
+    malloc = {"MALLOC_MMAP_THRESHOLD_": "1048576"} | HUGE_PAGES
     tuned = peer.but("DeepSpeed, malloc tuned", environment=malloc)
     lean = tuned.but("DeepSpeed, tuned and checkpointing", checkpointing=True)
     # In two groups, as memory does not hold all five.
@@ -160,7 +163,8 @@ def mixture(args, targets):
     with base_written(args, "mixture.gguf", bases.write_mixture) as path:
         size, shape = path.stat().st_size, {"batch": 1, "length": 256, "vocabulary": bases.MIXTURE_VOCABULARY}
         side = reference_side(args, weights=str(path), adapted=attention, budget="1GiB", **shape)
-        plain, paged = results = take_turns([side.but("all in RAM", engine="plain"), side], args.steps)
+        in_ram = side.but("all in RAM", engine="plain", environment=HUGE_PAGES)
+        plain, paged = results = take_turns([in_ram, side], args.steps, warm_up=1)
     print_table(results)
     reads = paged.mean("bytes_read") / disk.reads
     print(f"{disk} A step's reads take it {reads:.1f} s. The file has {size / 1e9:.1f} GB.")
@@ -177,13 +181,12 @@ def mixture(args, targets):
 def frozen(args, targets):
     with base_written(args, "llama", bases.write_llama) as path:
         side = reference_side(args, weights=str(path), batch=1, vocabulary=bases.LLAMA_VOCABULARY)
-        plain, paged = take_turns([plain_twin(side), side], args.steps)
-        # In two groups, as memory does not hold them all.
-        peers = [side.but("plain, on mapped weights", engine="mapped")]
-        if args.soup_python:
-            peers.append(side.but("Soup", engine="soup", python=args.soup_python))
-        again, *peers = take_turns([side.but("torchspill, beside those below"), *peers], args.steps)
-    print_table([plain, paged, again, *peers])
+        peer = plain_twin(side).but("plain", environment=HUGE_PAGES)
+        soup = [peer.but("Soup", engine="soup", python=args.soup_python)] if args.soup_python else []
+        plain, paged, *_ = results = take_turns([peer, side, *soup], args.steps, warm_up=1)
+        print_table(results)
+        # By themselves, so that the page cache has room for the files.
+        print_table(take_turns([peer.but("plain, on mapped weights", engine="mapped"), side], 1, warm_up=1))
     targets.check("Equal losses", paged.losses == plain.losses)
     targets.at_most("Step time over plain's", paged.seconds / plain.seconds, 1.15)
     targets.at_most("Peak RSS over plain's", paged.rss_mib / plain.rss_mib, 0.2)
@@ -278,7 +281,7 @@ def parse_arguments():
     )
     parser.add_argument("case", nargs="?", choices=CASES, default="reference")
     parser.add_argument("--budget")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after two to warm up")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one or two to warm up")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--adamw", choices=["default", "foreach", "fused"], help="by default, fused")

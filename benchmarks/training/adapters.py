@@ -88,7 +88,8 @@ class Soup(Plain):
         from soup_cli.utils.layer_stream_runtime import build_streamed_model
 
         weights = self._side.weights
-        shards = tempfile.mkdtemp(dir=Path(weights).parent)
+        self._shards = tempfile.TemporaryDirectory()  # It refuses most other places.
+        shards = self._shards.name
         model, self._runtime = build_streamed_model(
             model_id=weights,
             shard_dir=shards,
@@ -100,6 +101,10 @@ class Soup(Plain):
             tier="disk",
         )
         return model
+
+    def close(self):
+        self._shards.cleanup()
+        return {}
 
 
 ENGINES = {"plain": Plain, "paged": Paged, "mapped": Mapped, "soup": Soup}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchspill.errors import OptionError
 from torchspill.hf.weights import expanded
 from torchspill.nn.quantization import Skip, canonical_format, quantize_model, skipped_layers
+from torchspill.nn.stacks import keep_dense_stacks_on_load
 from torchspill.quant.packed import PackedTensor
 
 
@@ -40,13 +41,14 @@ class Quantizer:
         for weight, names in _with_names(model):
             layers = [name.rpartition(".")[0] for name in names]
             if not isinstance(weight, PackedTensor):
-                if self._unloaded.issuperset(names) and any(name.endswith(".weight") for name in names):
-                    left.update(layers)
+                if self._unloaded.issuperset(names):
+                    left.update(name.removesuffix(".weight") for name in names)
                 continue
             formats.add(weight.format)
             weight._origin.layer = layers[0]
-            if not left.isdisjoint(layers):
+            if not left.isdisjoint([*layers, *names]):
                 _expand(model, weight, names)
+        keep_dense_stacks_on_load(model)
         if self._format is None:
             if self._skip is not None and not formats and not self._from_gguf:
                 raise OptionError("skip= names the layers that quantize= leaves. Pass both, or neither.")

@@ -49,6 +49,6 @@ class Origin:
     def frozen_error(self, format: str, cause: str = "") -> TorchspillError:
         return TorchspillError(
             f"{self.subject(format)} cannot be changed in place{cause}. Change what dequantize() gives, or "
-            f"{self.skipping()}. To merge an adapter, load the state dict into an unquantized model with the "
-            "same adapter, and merge there."
+            f"{self.skipping()}. To merge an adapter, call torchspill.hf.save_merged, or load the state dict "
+            "into an unquantized model with the same adapter, and merge there."
         )

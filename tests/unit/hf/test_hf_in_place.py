@@ -12,6 +12,7 @@ import transformers
 
 from torchspill import Manager, SpillError
 from torchspill.hf import from_pretrained
+from torchspill.quant import QTensor, save_safetensors
 
 from support import assert_paged_within_budget, assert_same_bits, inside
 from support.models import MODELS
@@ -249,15 +250,27 @@ def test_quantizing_never_stores_the_dense_weights(tmp_path):
     assert inside.is_in_place(model.model.layers[0].mlp.up_proj.weight.qdata)
 
 
+def test_skip_expands_a_stack_that_is_packed_in_the_file(tmp_path):
+    packed = from_pretrained(saved(tmp_path, "mixtral"), Manager("1MiB"), "q8_0", dtype=torch.float32)
+    save_safetensors(tmp_path / "model.safetensors", packed.state_dict())
+    model = from_pretrained(tmp_path, Manager("1MiB"), skip="gate_up_proj", dtype=torch.float32)
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, packed))
+    assert isinstance(theirs.gate_up_proj, QTensor) and not isinstance(ours.gate_up_proj, QTensor)
+    assert_same_bits(ours.gate_up_proj, theirs.gate_up_proj.dequantize())
+
+
 def test_in_place_is_checked(tmp_path):
     with pytest.raises(ValueError, match="in_place"):
         from_pretrained(tmp_path, Manager("1MiB"), in_place="yes")
 
 
-@pytest.mark.parametrize("quantize", [None, "q4_0"])
+@pytest.mark.parametrize("quantize", ["q4_0", None])
+@pytest.mark.sampled(2)
 def test_budgets_around_the_models_size_are_kept(quantize, tmp_path):
     sizes = {"vocab_size": 3000, "hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2)).save_pretrained(tmp_path)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2)).save_pretrained(
+        tmp_path
+    )
     size = (tmp_path / "model.safetensors").stat().st_size // (1 if quantize is None else 7)
     for share in (0.9, 1.02, 1.1, 1.5, 2.5):
         model = from_pretrained(tmp_path, manager := Manager(int(share * size)), quantize)

@@ -18,7 +18,7 @@ from torchspill.memory.options import Options
 from torchspill.memory.pager.allocator import Allocator
 from torchspill.memory.pager.gpu_pager import GpuPager
 from torchspill.memory.pager.leases import Lease, Span
-from torchspill.memory.stateful.blocks import Backing, FileCopy, Label, Mode, Place
+from torchspill.memory.stateful.blocks import Backing, Block, FileCopy, Label, Mode, Place
 from torchspill.memory.stateful.storage import ALIGNMENT, PagedStorage
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.memory.tiers.source_file import SourceFile
@@ -122,6 +122,11 @@ class FilePager(GpuPager):
         self._free(storage.backing, storage.blocks)
         storage.move_to_ordinary(values)
         self.in_place[private.CPU].add(storage)
+
+    def _free(self, backing: Backing, blocks: list[Block]) -> None:
+        super()._free(backing, blocks)
+        if self.in_place[private.CPU].has_everything:
+            self.ram.host.close()  # What is in place grows with no lock, so a pool could not give way to it.
 
     def _move_to_blocks(self, storage: PagedStorage) -> None:
         """Writes in place are not seen, so the bytes are compared: a read, to spare the disk a write."""
