@@ -100,6 +100,7 @@ class RamCache(Cache[Block, Block | None]):
         """Starts the reads that the plan wants by now, as far as there is room without waiting."""
         if self.disk.used_bytes or self.has_sources:
             self.outlook.look_ahead(self._prefetch_blocks)
+            self.transfers.send_reads()
 
     def _prefetch_blocks(self, _: PagedStorage, blocks: list[Block]) -> bool:
         return all(_is_on_gpu(block) or self._prefetch(block) for block in blocks)

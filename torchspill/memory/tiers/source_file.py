@@ -72,7 +72,6 @@ class SourceFile:
                 self._read_around(offset, nbytes, address, head, whole, stage)
             else:
                 self._read_through(offset, nbytes, address, stage)
-        self._check_unchanged()
 
     def _read_around(self, offset: int, nbytes: int, address: int, head: int, whole: int, stage: int) -> None:
         """Only the pages at the two ends are staged."""
@@ -109,7 +108,7 @@ class SourceFile:
             offset += count
             drop_front(buffers, count)
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self) -> None:
         """After a read, since a write stamps the file before its bytes arrive."""
         now, opened = os.fstat(self._fd), self._opened
         self._has_changed |= (now.st_size, now.st_mtime_ns) != (opened.st_size, opened.st_mtime_ns)

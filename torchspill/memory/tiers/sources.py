@@ -9,6 +9,7 @@ import bisect
 import ctypes
 import itertools
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +36,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int, address: int) -> None:
-        """Bytes ``start`` to ``stop``."""
+        """Bytes ``start`` to ``stop``. They are good only if its files are then found unchanged."""
 
     def phase(self, at: int) -> int:
         """How far into a page of memory this byte should go, to be read with no copy."""
@@ -52,6 +53,8 @@ class Source(ABC):
                 self.read(start, start + count, staged)
                 if _libc.library().memcmp(staged, address + start, count):
                     return False
+        for file in self.files:
+            file.check_unchanged()
         return True
 
 
@@ -155,13 +158,17 @@ class Checked(Source):
 
     def __init__(self, source: Source, unit: int, check: Callable[[Tensor], None]) -> None:
         self._source, self._unit, self._check = source, unit, check
-        self._passed: set[tuple[int, int]] = set()
+        # Where each range that has passed starts and stops, in order.
+        self._passed: list[int] = []
+        self._lock = threading.Lock()
         super().__init__(source.nbytes, source)
 
     def read(self, start: int, stop: int, address: int) -> None:
         self._source.read(start, stop, address)
-        if (start, stop) in self._passed:
-            return
+        with self._lock:
+            index = bisect.bisect_right(self._passed, start)
+            if index % 2 and stop <= self._passed[index]:
+                return
         unit, step = self._unit, max(STAGING_BYTES // self._unit, 1)
         first, last = ceil_div(start, unit), stop // unit
         with private.as_on_a_new_thread():
@@ -171,7 +178,9 @@ class Checked(Source):
                 with staging(unit) as stage:
                     self._source.read(last * unit, (last + 1) * unit, stage)
                     self._check(_rows_at(stage, 1, unit))
-        self._passed.add((start, stop))
+        with self._lock:
+            left, right = bisect.bisect_left(self._passed, start), bisect.bisect_right(self._passed, stop)
+            self._passed[left:right] = [start][left % 2 :] + [stop][right % 2 :]
 
     def phase(self, at: int) -> int:
         return self._source.phase(at)
@@ -184,18 +193,27 @@ class SourceRegion:
         self.source = source
         self.lead = lead
 
-    def load(self, offset: int, targets: list[memoryview]) -> None:
-        for target in targets:
-            start, stop = (
-                max(offset - self.lead, 0),
-                min(offset + len(target) - self.lead, self.source.nbytes),
-            )
-            if start < stop:
-                self.source.read(start, stop, _libc.address_of(target) + start + self.lead - offset)
-            offset += len(target)
+    def load(self, parts: Sequence[tuple[int, list[memoryview]]]) -> None:
+        """Each part is an offset, and the buffers that follow it. Neighbours are read together."""
+        runs: list[list[int]] = []
+        for offset, targets in parts:
+            for target in targets:
+                start, address = offset - self.lead, _libc.address_of(target)
+                if runs and runs[-1][1:] == [start, address - start]:
+                    runs[-1][1] += len(target)
+                else:
+                    runs.append([start, start + len(target), address - start])
+                offset += len(target)
+        try:
+            for start, stop, origin in runs:
+                if (start := max(start, 0)) < (stop := min(stop, self.source.nbytes)):
+                    self.source.read(start, stop, origin + start)
+        finally:  # A change would also explain any other error.
+            for file in self.source.files:
+                file.check_unchanged()
 
     def read_unaligned(self, block: tuple[int, int], offset: int, target: memoryview) -> None:
-        self.load(offset, [target])
+        self.load([(offset, [target])])
 
     def has_checksum(self, offset: int) -> bool:
         return False

@@ -4,8 +4,11 @@ Each time that such a thread wakes, it takes the interpreter's lock from the one
 leave in batches.
 """
 
+import contextlib
+import itertools
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 
@@ -19,6 +22,8 @@ from torchspill.memory.tiers.spill_file import SpillFile
 
 _THREADS_EACH_WAY = 2
 _MOST_BYTES_IN_A_BATCH = MIB
+# A stack of experts has small blocks, which are mostly read together.
+_MOST_BYTES_FROM_SOURCES = 16 * MIB
 _SECONDS_TO_FILL_A_BATCH = 0.005
 
 
@@ -110,6 +115,7 @@ class Transfers:
         self.history = History()
         self.finished: deque[Transfer] = deque()
         self._batch_bytes = min(block_bytes, _MOST_BYTES_IN_A_BATCH)
+        self._source_batch_bytes = min(block_bytes, _MOST_BYTES_FROM_SOURCES)
         self._threads = {
             verb: ThreadPoolExecutor(
                 _THREADS_EACH_WAY, f"torchspill-{verb}", private.compute_on_this_thread_alone
@@ -128,7 +134,8 @@ class Transfers:
             self.bytes_written += nbytes
         else:
             self.bytes_read += nbytes
-        if nbytes >= self._batch_bytes:  # Small ones are not to wait for it.
+        full = self._source_batch_bytes if isinstance(transfer.region, SourceRegion) else self._batch_bytes
+        if nbytes >= full:  # Small ones are not to wait for it.
             self._send(verb)
         if (batch := self._filling.get(verb)) is None:
             batch = self._filling[verb] = _Batch(self.history, self.finished)
@@ -136,8 +143,13 @@ class Transfers:
         batch.transfers.append(transfer)
         batch.nbytes += nbytes
         with in_the_profiler(f"start {verb}", kind, name):
-            if batch.nbytes >= self._batch_bytes:
+            if batch.nbytes >= full:
                 self._send(verb)
+
+    def send_reads(self) -> None:
+        """Unless they are too few to be worth a thread's waking."""
+        if "read" in self._filling and self._filling["read"].nbytes >= self._batch_bytes:
+            self._send("read")
 
     def send_overdue(self) -> None:
         for verb, batch in list(self._filling.items()):
@@ -159,7 +171,7 @@ class Transfers:
                 transfer.batch.run()
 
     def close(self) -> None:
-        self._batch_bytes = 0
+        self._batch_bytes = self._source_batch_bytes = 0
         for verb, threads in self._threads.items():
             self._send(verb)
             threads.shutdown()
@@ -180,13 +192,22 @@ def _copy(transfers: list[Transfer]) -> None:
             # Not its frames: they hold the buffer, and through their callers the manager.
             transfer.error = error.with_traceback(None)
         return
-    for transfer in transfers:
-        try:
-            if isinstance(region := transfer.region, SourceRegion):
-                region.load(transfer.offset, transfer.buffers)
-            elif transfer.is_write:
-                region.note_stored(transfer.offset, transfer.buffers)
-            else:
-                region.check_loaded(transfer.offset, transfer.buffers)
-        except Exception as error:
+    for region, group in itertools.groupby(transfers, lambda transfer: transfer.region):
+        if isinstance(region, SourceRegion):
+            with _failing(together := list(group)):
+                region.load([(transfer.offset, transfer.buffers) for transfer in together])
+            continue
+        for transfer in group:
+            with _failing([transfer]):
+                (region.note_stored if transfer.is_write else region.check_loaded)(
+                    transfer.offset, transfer.buffers
+                )
+
+
+@contextlib.contextmanager
+def _failing(transfers: list[Transfer]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for transfer in transfers:
             transfer.error = error.with_traceback(None)
