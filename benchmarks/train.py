@@ -183,10 +183,10 @@ def frozen(args, targets):
         side = reference_side(args, weights=str(path), batch=1, vocabulary=bases.LLAMA_VOCABULARY)
         peer = plain_twin(side).but("plain", environment=HUGE_PAGES)
         soup = [peer.but("Soup", engine="soup", python=args.soup_python)] if args.soup_python else []
-        plain, paged, *_ = results = take_turns([peer, side, *soup], args.steps, warm_up=1)
+        plain, paged, *_ = results = take_turns([peer, side, *soup], args.steps)
         print_table(results)
         # By themselves, so that the page cache has room for the files.
-        print_table(take_turns([peer.but("plain, on mapped weights", engine="mapped"), side], 1, warm_up=1))
+        print_table(take_turns([peer.but("plain, on mapped weights", engine="mapped"), side], args.steps))
     targets.check("Equal losses", paged.losses == plain.losses)
     targets.at_most("Step time over plain's", paged.seconds / plain.seconds, 1.15)
     targets.at_most("Peak RSS over plain's", paged.rss_mib / plain.rss_mib, 0.2)
