@@ -144,7 +144,9 @@ def test_two_managers_on_two_threads_may_both_run_short():
         assert len(list(threads.map(run, tensors, timeout=60))) == 2
 
 
-def test_ctrl_c_while_room_is_being_made_is_not_lost(monkeypatch):
+def test_ctrl_c_while_room_is_being_made_is_not_lost(monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     with room_for(200 * MIB):
         manager = torchspill.manage(model := large(), device=DEVICE)
         train(model, optimizers := OPTIMIZERS["sgd"](model.parameters()), steps=2)
