@@ -257,6 +257,12 @@ def with_a_narrower_head(model):
     return model
 
 
+def with_an_adapter_under_weight_norm(_):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.Wav2Vec2Config(**sizes, conv_dim=[4] * 7, num_conv_pos_embedding_groups=1)
+    return tuned(transformers.Wav2Vec2Model(config), {"target_modules": ["pos_conv_embed.conv"]})
+
+
 def adapted(config):
     return lambda model: peft.get_peft_model(model, config)
 
@@ -273,6 +279,7 @@ CAUSAL = {"task_type": "CAUSAL_LM"}
         (adapted(peft.LoraConfig(lora_bias=True)), {}, "no bias to take it"),
         (lambda model: tuned(model, {}, size=float("nan")), {}, "q_proj.weight' are NaN"),
         (lambda model: tuned(model, {}, size=1e3), {"dtype": torch.float16}, "too large for float16"),
+        (with_an_adapter_under_weight_norm, {}, "pos_conv_embed.conv': its weight is computed"),
         (with_a_new_layer, {}, "'value_head.weight' would be left out"),
         (with_a_narrower_head, {}, r"'lm_head.weight' has the shape \[5, 64\]"),
         (lambda model: model.to("meta"), {}, "no values for"),

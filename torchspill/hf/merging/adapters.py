@@ -65,6 +65,15 @@ def _check_lora(name: str, layer: Any) -> None:
             raise _refusal(f"{name!r}: one of its adapters has lora_bias, and another is DoRA")
 
 
+def check_nothing_is_computed(model: nn.Module, outline: nn.Module) -> None:
+    """A weight that the files do not hold, as under weight norm, has nowhere to take an update."""
+    stored = outline.state_dict().keys()
+    for layer, _ in outline.named_modules():
+        name = f"{layer}.weight"
+        if name not in stored and (weight := merged_weight(model, name)) is not None and weight.updates:
+            raise _refusal(f"{layer!r}: its weight is computed from other tensors, as by weight norm")
+
+
 def _active(layer: Any) -> list[str]:
     return [] if layer.disable_adapters or getattr(layer, "merged", False) else list(layer.active_adapters)
 

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 from torchspill import _torch as private
 from torchspill.errors import OperandError, OperandTypeError
-from torchspill.hf.merging.adapters import check_mergeable, is_wrapper, merged_weight
+from torchspill.hf.merging.adapters import (
+    check_mergeable,
+    check_nothing_is_computed,
+    is_wrapper,
+    merged_weight,
+)
 from torchspill.hf.merging.weights import MergedWeight
 
 
@@ -37,6 +42,7 @@ class PlainModel:
             )
         check_mergeable(model)
         self.outline = outline_of(type(self.base), self.base.config)
+        check_nothing_is_computed(self.base, self.outline)
         expected = self.outline.state_dict(keep_vars=True)
         self.weights = {name: self._weight(name, each) for name, each in expected.items()}
         self._check_nothing_is_left(model)
