@@ -240,6 +240,12 @@ def test_a_narrow_dtype_is_rounded_once_and_its_loss_is_measured(tmp_path):
     assert_measured(report, *([w[name].double().numpy() for name in report.formats] for w in weights))
 
 
+def test_the_dtype_reaches_every_layer_of_a_model_whose_embedding_is_wider(tmp_path):
+    (plain := tiny("llama").bfloat16()).model.embed_tokens.float()
+    report = save_merged(tuned(plain, {}, size=1e-4), tmp_path, dtype=torch.float32)
+    assert report.kept == 1 and set(report.formats.values()) == {"float32"}
+
+
 def assert_measured(report, *weights):
     base, exact, saved = (np.concatenate([each.ravel() for each in arrays]) for arrays in weights)
     tuning = exact - base

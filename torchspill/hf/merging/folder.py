@@ -37,7 +37,7 @@ def save_folder(
             "Save to another folder."
         )
     own = next(w.original.dtype for w in model.weights.values() if w.original.is_floating_point())
-    tensors = saved_tensors(model.outline, model.weights, _dtypes(model, own, dtype or own))
+    tensors = saved_tensors(model.outline, model.weights, _dtypes(model, own, dtype))
     shards = _shards(tensors, shard_bytes)
     with _replacing_files(path) as partial:
         _save_configs(model, dtype or own, partial)
@@ -56,13 +56,15 @@ def save_folder(
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _dtypes(model: PlainModel, own: torch.dtype, wanted: torch.dtype) -> dict[str, torch.dtype]:
-    """What the model keeps in another dtype than the rest, or would, stays as it is."""
+def _dtypes(model: PlainModel, own: torch.dtype, asked: torch.dtype | None) -> dict[str, torch.dtype]:
+    """What the model keeps in another dtype than the rest, or would, is never narrowed."""
+    wanted = asked or own
     lists = (getattr(model.outline, f"_keep_in_fp32_modules{kind}", None) or () for kind in ("", "_strict"))
     exempt = [part for each in lists for part in each] if wanted.itemsize < own.itemsize else []
     dtypes = {name: weight.original.dtype for name, weight in model.weights.items()}
     for name, dtype in dtypes.items():
-        if dtype == own and not any(part in name for part in exempt):
+        fits = asked is not None and dtype.is_floating_point and dtype.itemsize <= asked.itemsize
+        if fits or (dtype == own and not any(part in name for part in exempt)):
             dtypes[name] = wanted
         elif dtype not in _TYPE_NAMES:
             raise OperandTypeError(f"Cannot save {name!r}, which is {dtype}. Cast it first.")
