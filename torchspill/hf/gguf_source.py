@@ -50,12 +50,26 @@ class Source:
                 found |= tensors if stamp(path) == expected else {}
         return found
 
-    def settings_changed_in(self, config: Any) -> list[str]:
+    def _config(self) -> Any:
         from transformers import CONFIG_MAPPING
+
+        return CONFIG_MAPPING[self.settings["model_type"]].from_dict(copy.deepcopy(self.settings))
+
+    def shapes_changed_in(self, model: Any) -> list[str]:
+        """The weights that the file's settings would give another shape, or that only one of the two has."""
+        from transformers import AutoModelForCausalLM
 
         if not self.settings:
             return []
-        own = CONFIG_MAPPING[self.settings["model_type"]].from_dict(copy.deepcopy(self.settings))
+        with torch.device("meta"):
+            own = AutoModelForCausalLM.from_config(self._config())
+        ours, theirs = ({(n, t.shape) for n, t in each.state_dict().items()} for each in (own, model))
+        return sorted(name for name, _ in ours ^ theirs)
+
+    def settings_changed_in(self, config: Any) -> list[str]:
+        if not self.settings:
+            return []
+        own = self._config()
         names = {"rope_parameters" if name == "rope_theta" else name for name in self.settings}
         names -= {*_INCIDENTAL, *(name for name in names if name.endswith("_token_id"))}
         return sorted(name for name in names if not _agree(getattr(own, name), getattr(config, name, None)))

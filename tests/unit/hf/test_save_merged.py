@@ -469,7 +469,11 @@ def test_a_head_that_the_adapter_parts_gets_its_own_tensor(tmp_path):
 def test_what_llama_cpp_could_not_run_is_refused(tmp_path):
     path, target = write(tiny("gemma"), tmp_path / "base.gguf"), tmp_path / "merged.gguf"
     (resized := load_gguf_model(path, skip="embed_tokens")).resize_token_embeddings(300, mean_resizing=False)
+    shallow = load_gguf_model(path)
+    del shallow.model.layers[1]
+    shallow.config.num_hidden_layers = 1
     cases = [
+        (shallow, {}, "layers differ .* at 'model.layers.1"),
         (tiny("llama"), {}, "loaded with gguf_file="),
         (tuned(load_gguf_model(path), {"target_modules": ["lm_head"]}), {}, "ensure_weight_tying"),
         (resized, {}, "300 tokens, and the tokenizer in its file has 288"),

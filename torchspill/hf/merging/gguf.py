@@ -79,6 +79,8 @@ def _places(model: PlainModel, source: Source) -> dict[str, Place]:
         )
     if (words := model.outline.get_input_embeddings().num_embeddings) != source.vocabulary:
         raise refusal(f"it has {words:,} tokens, and the tokenizer in its file has {source.vocabulary:,}")
+    if changed := source.shapes_changed_in(model.outline):
+        raise refusal(f"its layers differ from those that its file's settings describe, at {changed[0]!r}")
     return places
 
 
