@@ -450,6 +450,8 @@ def test_a_split_file_of_the_older_layout_is_saved_whole_even_once_it_is_deleted
     )
     model = tuned(load_gguf_model(next(tmp_path.glob("old-00002*"))), {"target_modules": ["q_proj"]})
     for part in tmp_path.glob("old-*"):
+        with pytest.raises(TorchspillError, match="parts, and the others"):
+            save_merged(model, part)
         part.unlink()
     report = save_merged(model, tmp_path / "merged.gguf", "f32")
     assert_same_outputs(load_gguf_model(report.path), model)

@@ -39,6 +39,11 @@ def save_file(model: PlainModel, path: Path, format: Format | None, rounding: Ro
             "Only a model that was loaded with gguf_file= can be saved as GGUF, as its tokenizer and "
             "settings come from that file. Save a folder, and give it to llama.cpp's convert_hf_to_gguf.py."
         )
+    if len(source.parts) > 1 and path.resolve() in source.parts:
+        raise OptionError(
+            f"{path} is one of {len(source.parts)} parts, and the others would be of no use beside a whole "
+            "model. Choose another name, such as merged.gguf."
+        )
     places = _places(model, source)
     if changed := source.settings_changed_in(model.base.config):
         warnings.warn(
