@@ -46,6 +46,7 @@ def main(args):
         model = torchspill.hf.from_pretrained(
             args.model, manager=manager, model_class=AutoModelForCausalLM, dtype=torch.float32
         )
+    torchspill.hf.use_chunked_loss(model)  # With --plain too, as it changes the last bits.
 
     # From here on, nothing knows about torchspill.
     def loss_on(batch):

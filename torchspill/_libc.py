@@ -14,6 +14,7 @@ MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000
 MADV_WIPEONFORK = 18
 MADV_KEEPONFORK = 19
+MADV_PAGEOUT = 21
 
 _MREMAP_MAYMOVE, _MREMAP_FIXED, _MREMAP_DONTUNMAP = 1, 2, 4
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -108,5 +109,15 @@ def resident_bytes() -> tuple[int, int]:
 
 def shared_memory_bytes() -> int:
     """The part of the file-backed RSS that has no file on a disk."""
-    with open("/proc/self/status", "rb") as status:
-        return next((int(line.split()[1]) * 1024 for line in status if line.startswith(b"RssShmem")), 0)
+    return _status(b"RssShmem:")
+
+
+def peak_resident_bytes() -> int:
+    """Unlike ``getrusage``'s, it does not begin at the parent's."""
+    return _status(b"VmHWM:")
+
+
+def _status(field: bytes) -> int:
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        after = status.read().partition(field)[2]
+    return int(after.split(maxsplit=1)[0]) * 1024 if after else 0

@@ -45,6 +45,15 @@ def in_backward() -> bool:
     return C._current_graph_task_id() != -1  # type: ignore[no-any-return]
 
 
+count_of_nodes: Callable[[], int] = C._autograd._get_sequence_nr
+
+
+def number_of_running_node() -> int | None:
+    """What ``count_of_nodes`` was when it was made. An accumulator has no number."""
+    node = C._current_autograd_node()
+    return None if node is None or hasattr(node, "variable") else node._sequence_nr()
+
+
 def is_transforming() -> bool:
     """Under ``torch.func`` or forward-mode AD, where a custom op would fail, or drop its tangents."""
     return C._are_functorch_transforms_active() or in_forward_mode()

@@ -24,6 +24,7 @@ _GO_BETWEENS = (
     "torch._compile",
     "torch._dynamo.eval_frame",
     "torch._tensor",
+    "torch.overrides",
 )
 
 
@@ -36,5 +37,5 @@ def calling_module() -> str:
 def called_by_fsdp() -> bool:
     """Of the function whose ``__torch_function__`` is calling."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    caller = next((name for name in names if not name.startswith("torchspill.")), "")
+    caller = next((name for name in names if not name.startswith(("torchspill.", *_GO_BETWEENS))), "")
     return caller.startswith("torch.distributed.fsdp._fully_shard")

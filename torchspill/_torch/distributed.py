@@ -72,6 +72,13 @@ def fsdp_gathered(record: Any) -> Tensor | None:
     return getattr(record, "_unsharded_param", None)
 
 
+def keep_gathered_after_forward(parameter: Tensor) -> None:
+    """If FSDP2 has gathered it, then from now on it does what ``reshard_after_forward=False`` does."""
+    for record, group in fsdp_records():
+        if fsdp_gathered(record) is parameter:
+            group.post_forward_mesh_info = None
+
+
 def fsdp_can_gather_other_bytes() -> bool:
     """Of the record that is calling. In two cases FSDP2 takes what it gathers for the parameter's values."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -97,6 +97,18 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
+def printed_edge(tensor: Tensor) -> int | None:
+    """How many items of each end ``repr`` shows. None if it shows all."""
+    options = torch._tensor_str.PRINT_OPTS
+    return options.edgeitems if tensor.numel() > options.threshold else None
+
+
+def summary_of(tensor: Tensor) -> str:
+    """``repr``, as if it were large."""
+    with torch._tensor_str.printoptions(threshold=0):
+        return repr(tensor)
+
+
 def is_marked_parameter(tensor: Tensor) -> bool:
     return bool(tensor.__dict__.get("_is_param", False))
 

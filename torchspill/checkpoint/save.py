@@ -21,6 +21,7 @@ from torchspill.checkpoint.manifest import Blob, Manifest, RankEntry, StoredTens
 from torchspill.checkpoint.optimizers import Optimizers, flatten, listed
 from torchspill.checkpoint.ranks import together
 from torchspill.errors import OperandError, OperandTypeError
+from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.tensor import PagedTensor
 
 _CHUNK_BYTES = 16 * MIB
@@ -169,7 +170,10 @@ def _check_alike(offers: list[_Offer]) -> None:
 
 
 def _chunks(held: Box, part: Tensor) -> Iterator[tuple[Box, memoryview]]:
-    for box in held.cut(_CHUNK_BYTES // part.element_size()):
+    nbytes = _CHUNK_BYTES
+    if isinstance(part, PagedTensor):  # Saving and loading each hold a few copies of one, outside the budget.
+        nbytes = min(max(storage_of(part).pager.block_bytes, MIB), nbytes)
+    for box in held.cut(nbytes // part.element_size()):
         yield box, trees.encode(_values_of(part[box.within(held)]))
 
 

@@ -98,6 +98,13 @@ class Settings:
             token = self._metadata.get(f"tokenizer.ggml.{key}")
             if isinstance(token, int) and 0 <= token < len(embedding):
                 config[name] = int(token)
+        ends = [self._metadata.get(f"tokenizer.ggml.{key}_token_id") for key in ("eos", "eot", "eom")]
+        ends = [
+            int(end)
+            for end in dict.fromkeys(e for e in ends if isinstance(e, int) and 0 <= e < len(embedding))
+        ]
+        if len(ends) > 1:  # A chat model ends its turn with a token of its own.
+            config["eos_token_id"] = ends
         if architecture.model_type != "qwen2" and "blk.0.attn_q.bias" in self._tensors:
             config["attention_bias"] = True
         if "blk.0.ffn_up.bias" in self._tensors:

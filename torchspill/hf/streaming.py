@@ -27,7 +27,7 @@ class _NoWeightsError(FormatError, OSError):
 
 @contextlib.contextmanager
 def streaming(files: WeightFiles, quantizer: Quantizer) -> Iterator[None]:
-    from transformers import PreTrainedModel, modeling_utils
+    from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
     has_loaded = False
 
@@ -60,6 +60,7 @@ def streaming(files: WeightFiles, quantizer: Quantizer) -> Iterator[None]:
         _wrapped(modeling_utils, "_get_resolved_checkpoint_files", _find_files),
         _wrapped(modeling_utils, "get_checkpoint_shard_files", _find_shards),
         _wrapped(modeling_utils, "load_state_dict", _look_at_dtypes),
+        _wrapped(core_model_loading, "log_conversion_errors", _let_our_errors_out),
         _wrapped(PreTrainedModel, "_load_pretrained_model", load),
         _wrapped(PreTrainedModel, "load_adapter", load_adapter),
         _wrapped(modeling_utils, "get_distributed_checkpoint_dir", _pass_over_ranks_files)
@@ -103,6 +104,19 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
             delattr(owner, name)
         else:
             setattr(owner, name, own)
+
+
+@contextlib.contextmanager
+def _let_our_errors_out(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """transformers would log them, go on, and in the end blame the checkpoint."""
+    ours = None
+    with original(*args, **kwargs):
+        try:
+            yield
+        except TorchspillError as error:
+            ours = error
+    if ours is not None:
+        raise ours
 
 
 def _find_files(original: Any, pretrained_model_name_or_path: str | None, *args: Any, **kwargs: Any) -> Any:

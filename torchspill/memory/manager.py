@@ -133,12 +133,13 @@ class Manager:
     def stats(self) -> Stats:
         with self._pager.exclusive():
             self._pager.tidy()
+            self._pager.note_peaks()
             return collect_stats(self._pager)
 
     def report(self) -> str:
         """The stats, for people, and what would help."""
         with self._pager.exclusive():
-            return format_report(self.stats(), self._tracker.habits, self._pager)
+            return format_report(self.stats(), self._tracker.habits, self._pager, self._tracker.models())
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page: the last step's memory by tier and kind, its transfers and its stalls."""

@@ -1,22 +1,19 @@
 """Cross entropy over a large vocabulary, without the logits.
 
-torch's own ``linear_cross_entropy`` is newer than 2.11. This one also goes through the weight by rows, so
-that a paged weight and its gradient need not fit the budget.
+torch's own ``linear_cross_entropy`` is newer than 2.11, and takes the weight whole.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from torchspill import _torch as private
 from torchspill.errors import OperandError, OperandTypeError, OptionError
+from torchspill.nn.head import Head
 from torchspill.ops.operands import check_tensors
-from torchspill.quant.pieces import ordinary_copy
 
 _OP = "chunked_cross_entropy"
-_ELEMENTS_OF_A_CHUNK = 1 << 22
 
 
 def chunked_cross_entropy(
@@ -35,27 +32,51 @@ def chunked_cross_entropy(
 
     Args:
         hidden: [..., features].
-        weight: [words, features]. It may be paged or quantized.
+        weight: [words, features]. It may be paged, quantized, or sharded by FSDP2.
         labels: [...], integers. They are not shifted.
         chunk_size: The words to take at a time. By default, about 16 MiB of logits or of the weight.
     """
-    _check(hidden, weight, labels, bias, ignore_index)
+    _check(hidden, weight, labels, bias)
     if reduction not in ("mean", "sum", "none"):
         raise OptionError(f'{_OP}: reduction must be "mean", "sum" or "none", not {reduction!r}.')
-    if chunk_size is None:
-        chunk_size = max(_ELEMENTS_OF_A_CHUNK // max(labels.numel(), weight.shape[1], 1) // 64, 1) * 64
-    if not isinstance(chunk_size, int) or chunk_size < 1:
+    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
         raise OptionError(f"{_OP}: chunk_size must be a positive whole number, not {chunk_size!r}.")
-    flat = labels.reshape(-1).long()
+    head = Head.of(hidden, _gathered(weight, hidden), None if bias is None else _gathered(bias, hidden))
+    return cross_entropy_of(head, labels, ignore_index, reduction, chunk_size)
+
+
+def cross_entropy_of(
+    head: Head, labels: Tensor, ignore_index: int, reduction: str, chunk_size: int | None = None
+) -> Tensor:
+    flat, words = labels.reshape(-1).long(), len(head.words)
     counted = (flat != ignore_index).nonzero()[:, 0]
-    rows = hidden.reshape(len(flat), weight.shape[1]).index_select(0, counted)
-    losses: Tensor = _Losses.apply(rows, weight, bias, flat[counted], chunk_size)
+    head, targets = head.part(counted).gathered(), flat[counted]
+    if len(strays := targets[(targets < 0) | (targets >= words)]):
+        raise OperandError(
+            f"{_OP}: labels must be 0 to {words - 1}, or {ignore_index}, not {int(strays[0])}."
+        )
+    losses: Tensor = _Losses.apply(head, targets, chunk_size, *head.tensors())
     if reduction == "none":
         return losses.new_zeros(flat.shape).index_copy(0, counted, losses).view(labels.shape)
     return losses.mean() if reduction == "mean" else losses.sum()
 
 
-def _check(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, ignore_index: int) -> None:
+def _gathered(tensor: Any, hidden: Tensor) -> Tensor:
+    """A shard is gathered and cast, and its gradient is averaged over the ranks, all as FSDP2 would."""
+    if not private.is_distributed(tensor):
+        return tensor  # type: ignore[no-any-return]
+    from torch.distributed.tensor import Partial
+
+    if hasattr(local := private.local_part(tensor), "qdata"):
+        raise OperandError(
+            f"{_OP}: the weight is a shard of {local.format}, which only FSDP2 can gather. Call this in the "  # type: ignore[attr-defined]
+            "forward of the module that was given to fully_shard, or use torchspill.hf.use_chunked_loss."
+        )
+    whole: Tensor = tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
+    return whole if torch.is_autocast_enabled(hidden.device.type) else whole.to(hidden.dtype)
+
+
+def _check(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> None:
     check_tensors(
         _OP, hidden=hidden, weight=weight, labels=labels, **({} if bias is None else {"bias": bias})
     )
@@ -67,70 +88,47 @@ def _check(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, 
             f"{_OP}: hidden, weight and labels must be [..., features], [words, features] and [...], "
             f"not {shapes}."
         )
-    words, wide = weight.shape[0], labels.long()
-    if bias is not None and bias.shape != (words,):
-        raise OperandError(f"{_OP}: bias must have shape [{words}], not {list(bias.shape)}.")
-    strays = wide[((wide < 0) | (wide >= words)) & (wide != ignore_index)]
-    if len(strays):
-        raise OperandError(
-            f"{_OP}: labels must be 0 to {words - 1}, or {ignore_index}, not {int(strays[0])}."
-        )
+    if bias is not None and bias.shape != (len(weight),):
+        raise OperandError(f"{_OP}: bias must have shape [{len(weight)}], not {list(bias.shape)}.")
 
 
-def _working_dtype(hidden: Tensor) -> torch.dtype:
-    return torch.promote_types(hidden.dtype, torch.float32)
+def _labelled(labels: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """Each label's column in a chunk, or else the nearest, and which of the two."""
+    columns = labels[:, None] - words.start
+    nearest = columns.clamp(0, words.stop - words.start - 1)
+    return nearest, nearest == columns
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, size: int
-) -> Iterator[tuple[slice, Tensor, Tensor, tuple[Tensor, Tensor]]]:
-    """Each chunk's words, its rows of the weight, its logits, and where the labels are among those."""
-    # Detached, or autocast would keep its cast of every chunk.
-    hidden, weight = hidden.detach(), weight.detach()
-    for start in range(0, weight.shape[0], size):
-        words = slice(start, start + size)
-        rows = weight[words] if hasattr(weight, "qdata") else ordinary_copy(weight[words])
-        logits = functional.linear(hidden, rows, None if bias is None else bias.detach()[words])
-        tokens = ((labels >= start) & (labels < words.stop)).nonzero()[:, 0]
-        yield words, rows, logits.to(_working_dtype(hidden)), (tokens, labels[tokens] - start)
+def _widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 class _Losses(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, size: int
-    ) -> Tensor:
-        chosen = torch.zeros(len(hidden), dtype=_working_dtype(hidden), device=hidden.device)
+    def forward(ctx: Any, head: Head, labels: Tensor, size: int | None, *tensors: Tensor | None) -> Tensor:
         # In double, so that rounding does not add up over the chunks.
-        totals = torch.full_like(chosen, -torch.inf, dtype=torch.float64)
-        for _, _, logits, labelled in _chunks(hidden, weight, bias, labels, size):
-            totals = torch.logaddexp(totals, logits.logsumexp(1).double())
-            chosen[labelled[0]] = logits[labelled]
-        device = hidden.device.type
-        ctx.size, ctx.autocast = (
-            size,
-            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)),
-        )
-        ctx.save_for_backward(hidden, weight, bias, labels, totals.to(chosen.dtype))
-        return (totals - chosen).to(chosen.dtype)
+        totals = torch.full((len(labels), 1), -torch.inf, dtype=torch.float64, device=labels.device)
+        chosen = _widened(head.products[0].hidden.new_zeros(totals.shape))
+        for words, narrow in head.chunks(size):
+            logits, (columns, is_here) = _widened(narrow), _labelled(labels, words)
+            totals = torch.logaddexp(totals, logits.logsumexp(1, keepdim=True).double())
+            chosen = logits.gather(1, columns).where(is_here, chosen)
+        ctx.head, ctx.size = head.over(()), size
+        ctx.save_for_backward(labels, totals.to(chosen.dtype), *tensors)
+        return (totals - chosen)[:, 0].to(chosen.dtype, copy=True)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels, totals = ctx.saved_tensors
-        for_hidden, for_weight, for_bias, *_ = ctx.needs_input_grad
-        grad_hidden = torch.zeros_like(hidden, dtype=totals.dtype) if for_hidden else None
-        grad_weight = torch.empty_like(weight) if for_weight else None  # Paged, if the weight is.
-        grad_bias = torch.empty_like(bias) if for_bias else None
-        with torch.autocast(*ctx.autocast):
-            for words, rows, logits, labelled in _chunks(hidden, weight, bias, labels, ctx.size):
-                slopes = logits.sub_(totals[:, None]).exp_()
-                slopes[labelled] -= 1
-                slopes = slopes.mul_(grad[:, None]).to(hidden.dtype)
-                if grad_hidden is not None:
-                    grad_hidden += slopes @ rows
-                if grad_weight is not None:
-                    grad_weight[words].copy_(slopes.t() @ hidden)
-                if grad_bias is not None:
-                    grad_bias[words].copy_(slopes.sum(0))
-        return grad_hidden, grad_weight, grad_bias, None, None
+        labels, totals, *tensors = ctx.saved_tensors
+
+        def slopes_of(words: slice, logits: Tensor) -> Tensor:
+            slopes, (columns, is_here) = (logits - totals).exp_(), _labelled(labels, words)
+            return slopes.scatter_add_(1, columns, -is_here.to(slopes.dtype)).mul_(grad[:, None])  # type: ignore[no-any-return]
+
+        return (
+            None,
+            None,
+            None,
+            *ctx.head.over(tensors).gradients(ctx.needs_input_grad[3:], slopes_of, ctx.size),
+        )

@@ -147,7 +147,7 @@ def test_names_stay_text_in_errors():
     model = nn.ParameterDict({"{0} %s\n": torch.ones(600, 600)})
     torchspill.manage(model, budget="64KiB")
     with pytest.raises(BudgetError, match=re.escape(repr("{0} %s\n"))):
-        model["{0} %s\n"].sum()
+        model["{0} %s\n"] @ torch.ones(600)
 
 
 def test_auto_gives_way_to_unmanaged_memory(monkeypatch):

@@ -10,7 +10,7 @@ from torchspill import _torch as private
 from torchspill import _torchscript
 from torchspill.errors import TorchspillError
 from torchspill.memory.attach import activations, returned
-from torchspill.memory.paged import branching, hits
+from torchspill.memory.paged import branching, hits, row_gradients
 from torchspill.memory.paged.lender import storage_of
 from torchspill.memory.paged.parameter import PagedParameter
 from torchspill.memory.paged.tensor import PagedTensor, alias_if_paged, share_on_assignment
@@ -28,7 +28,7 @@ def install() -> list[object]:
     _torchscript.refuse_to_save(
         PagedTensor, "paged. Call manager.close() before you script or trace, or use torch.export."
     )
-    handlers = [*branching.handlers(), (torch.ops.aten.linear.default, _linear)]
+    handlers = [*branching.handlers(), *row_gradients.handlers(), (torch.ops.aten.linear.default, _linear)]
     kernels = [private.intercept_for_wrappers(op, handler) for op, handler in handlers]
     return [*kernels, private.on_data_assignment(share_on_assignment)]
 

@@ -20,6 +20,7 @@ from torchspill.memory.attach.swapping import can_swap
 from torchspill.memory.paged.lender import Lender
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.memory.report.advice import Habits
+from torchspill.memory.report.overhead import Models
 from torchspill.quant.packed import PackedTensor
 
 
@@ -80,9 +81,12 @@ class Tracker:
         if calls.outermost in (None, id(module)):
             calls.outermost, calls.saving = id(module), None
             self.stop_saving()
-            self._pager.in_forward = True
+            self._pager.in_forward, self._pager.whereabouts.module = True, None
             if not private.in_backward():  # Checkpointing calls modules again from there.
                 self._begin_forward(module)
+            else:
+                self.habits.recomputes = True
+        self._pager.whereabouts.module = id(module)
         if self._activations is not None and torch.is_grad_enabled() and not self._activations.is_current():
             self._activations.start()
             if self._activations.is_current():
@@ -96,7 +100,7 @@ class Tracker:
             self._adopt_what_is_new(module, rename)
             if self._pager.forecast.updated or self._opener == id(module) or self._opener not in self._roots:
                 self._opener = id(module)
-                self.habits.note_pass(self._pager.ram.transfers.stall_seconds, self._pager.gpu)
+                self.habits.note_pass(self._pager.ram.transfers, self._pager.gpu)
                 self._pager.begin_pass(id(module), torch.is_grad_enabled())
 
     def _adopt_what_is_new(self, model: nn.Module, rename: bool) -> None:
@@ -117,8 +121,13 @@ class Tracker:
             calls.saving = None
             self.stop_saving()
         if calls.outermost == id(module):
+            if id(module) in self._roots and not private.in_backward():
+                self._pager.note_peaks()  # Where nothing moves, the next op of ours may be the update.
             calls.outermost, self._pager.in_forward = None, False
             self.adopter.sharding.after_forward()
+
+    def models(self) -> Models:
+        return Models(list(self._roots.values()), functools.partial(hooks.is_watched, self))
 
     def stop_saving(self) -> None:
         if self._activations is not None:

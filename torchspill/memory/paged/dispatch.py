@@ -9,8 +9,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchspill import _torch as private
-from torchspill.errors import TorchspillError
-from torchspill.memory.paged import crossing, elementwise, experts, hits, kernels, rearranging, rows
+from torchspill.errors import BudgetError, TorchspillError
+from torchspill.memory.paged import (
+    crossing,
+    elementwise,
+    experts,
+    hits,
+    kernels,
+    oversized,
+    rearranging,
+    rows,
+)
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.lender import Lender, storage_of
 from torchspill.memory.paged.lists import Lists, bump_versions
@@ -220,6 +229,8 @@ class Dispatcher:
         pager = source.pager
         if call.facts.blank and (blank := self._blank(call, source)) is not None:
             return blank
+        if not call.facts.blank and (filled := oversized.filled(call, source)) is not None:
+            return filled
         result = self._metadata(call)
         if not (
             private.is_ordinary(result)
@@ -378,14 +389,19 @@ class Dispatcher:
                 storage.pager.deferrals.catch_up([storage])
         if elementwise.should_slice(call, operands, page_results):
             result = elementwise.run_sliced(call, operands, page_results)
-        elif call.facts.takes_rows:
-            result = rows.look_up(call, operands)
-        elif call.facts.takes_experts:
-            result = experts.multiply(call, operands)
-        elif call.facts.op is _MM and not (call.args[0].numel() and call.args[1].numel()):
-            result = experts.multiply_nothing(call, operands)
         else:
-            result = kernels.run_whole(call, operands)
+            try:
+                if call.facts.takes_rows:
+                    result = rows.look_up(call, operands)
+                elif call.facts.takes_experts:
+                    result = experts.multiply(call, operands)
+                elif call.facts.op is _MM and not (call.args[0].numel() and call.args[1].numel()):
+                    result = experts.multiply_nothing(call, operands)
+                else:
+                    result = kernels.run_whole(call, operands)
+            except BudgetError as error:
+                oversized.check_can_run(call, operands, error)
+                result = oversized.run(call, operands)
         if page_results:
             result = self._adopt_large(result, [operand.storage for operand in operands])
         return self._wrap_results(result)

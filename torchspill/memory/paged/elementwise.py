@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchspill import _gpu
+from torchspill import _gpu, _libc
 from torchspill import _torch as private
 from torchspill._sizes import KIB
 from torchspill.errors import TorchspillError
@@ -94,9 +94,12 @@ def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> An
     if call.facts.name == "equal":
         return all(run_slice(call, operands, start, stop) for start, stop in ranges)
     if call.facts.written:
+        mapped = _mapped_source(call, model)
         for start, stop in ranges:
             try:
                 run_slice(call, operands, start, stop)
+                if mapped is not None:
+                    _page_out(mapped, start, stop)
             except TorchspillError as error:
                 if start:
                     written = next(operand for operand in operands if operand.mode is not Mode.READ)
@@ -114,6 +117,24 @@ def run_sliced(call: Call, operands: Sequence[Operand], page_result: bool) -> An
             result = _blank_result(model, values, page_result)
         fill(result, start, stop, values)
     return [result] if isinstance(part, list) else result
+
+
+def _mapped_source(call: Call, model: Operand) -> Tensor | None:
+    """Of a large copy from a mapped file, as in ``load_state_dict``. What has been read would stay in RSS."""
+    source = call.args[1] if call.facts.name == "copy_" else None
+    if not (isinstance(source, Tensor) and source.is_cpu and private.is_ordinary(source) and source.dim()):
+        return None
+    is_small = model.storage.pager.has_room_for(source.nbytes, private.CPU)
+    if is_small or source.untyped_storage().resizable():
+        return None
+    return source if _libc.mapping_at(source.data_ptr())[1] else None
+
+
+def _page_out(tensor: Tensor, start: int, stop: int) -> None:
+    """It changes no value. The system maps a file by huge pages, so this goes back to the last."""
+    first, last = (tensor.data_ptr() + at * tensor.itemsize for at in (start, stop))
+    first = max(first - _libc.HUGE_PAGE, tensor.data_ptr()) & -_libc.PAGE
+    _libc.advise(first, last - first, _libc.MADV_PAGEOUT)
 
 
 def written_result(call: Call) -> Any:

@@ -1,23 +1,29 @@
 """The pager as tensors know it: it also gives values out, to savers and aliases, and gives tensors back."""
 
 import weakref
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from torchspill import _gpu
 from torchspill import _torch as private
+from torchspill._sizes import MIB
 from torchspill.errors import TorchspillError
 from torchspill.memory.options import Options
 from torchspill.memory.paged.deferral import Deferrals, DeferredOp
 from torchspill.memory.paged.norms import Norms
 from torchspill.memory.pager.allocator import Allocator
 from torchspill.memory.pager.file_pager import FilePager
+from torchspill.memory.pager.leases import Span
 from torchspill.memory.stateful.blocks import Mode, Place
 from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.disk import DiskTier
+from torchspill.memory.tiers.window import swept_throughout
+
+# What a kernel may map between two sweeps.
+_ROOM_FOR_WINDOWS = 64 * MIB
 
 
 class Lender(FilePager):
@@ -26,6 +32,8 @@ class Lender(FilePager):
     def __init__(self, options: Options, disk: DiskTier, allocator: Allocator) -> None:
         self.deferrals = Deferrals()
         self.norms = Norms()
+        # Of the ops that have run in windows, the one that needed most: its name, and those bytes.
+        self.largest_op: tuple[str, int] = ("", 0)
         super().__init__(options, disk, allocator)
 
     # --- Deferred ops ---
@@ -112,6 +120,25 @@ class Lender(FilePager):
         self.make_ordinary(storage, self.copy_out(storage, 0, storage.nbytes))
         assert storage.ordinary is not None
         return storage.ordinary
+
+    @contextmanager
+    def in_windows(self, spans: Sequence[Span]) -> Iterator[None]:
+        """Inside, leases of these storages take no room: a kernel reads and writes the spill file itself."""
+        storages = dict.fromkeys(storage for storage, *_ in spans)
+        with swept_throughout():
+            held = [self._exposure.window(storage) for storage in storages]
+            self.ram.make_room(min(_ROOM_FOR_WINDOWS, self.ram.limit))
+            self.ram.host.close()
+            try:
+                yield
+            finally:
+                del held
+                for storage, start, stop, mode in spans:
+                    if mode is not Mode.READ:
+                        storage.backing.norms = None
+                        self.ram.transfers.count(storage.label.cargo("write", stop - start))
+                    self.ram.transfers.count(storage.label.cargo("read", stop - start))
+                    self._exposure.flush(storage)
 
     def _window_in_place(self, storage: PagedStorage) -> UntypedStorage | None:
         """None if an alias holds it where it is."""

@@ -159,7 +159,7 @@ def facts_of(op: private.Op) -> OpFacts:
         makes_results=namespace == "aten" and not written,
         built_in=namespace == "aten",
         elementwise=elementwise,
-        into=_out_variant(op) if name in _ELEMENTWISE else None,
+        into=out_variant(op) if name in _ELEMENTWISE else None,
         fused_optimizer=fused,
         norm=name in _NORMS and not has_out,
         takes_rows=name in ("embedding", "index", "index_select") and not has_out,
@@ -175,7 +175,8 @@ def facts_of(op: private.Op) -> OpFacts:
     )
 
 
-def _out_variant(op: private.Op) -> private.Op | None:
+@functools.cache
+def out_variant(op: private.Op) -> private.Op | None:
     def signature(overload: private.Op) -> list[tuple[str, str]]:
         return [(argument.name, str(argument.type)) for argument in private.schema(overload).arguments]
 

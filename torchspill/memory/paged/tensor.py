@@ -178,7 +178,10 @@ class PagedTensor(Tensor):
         storage = storage_of(self)
         if not storage.backing.alive:
             return f"<the discarded {storage.label}>"
-        return repr(self._ordinary_copy().requires_grad_(self.requires_grad))
+        edge = private.printed_edge(self)
+        if edge is None:
+            return repr(self._ordinary_copy().requires_grad_(self.requires_grad))
+        return private.summary_of(_corners(private.get_data(self), edge).requires_grad_(self.requires_grad))
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
@@ -216,6 +219,16 @@ class PagedTensor(Tensor):
 
 
 _dispatcher = Dispatcher(PagedTensor)
+
+
+def _corners(tensor: Any, edge: int) -> Tensor:
+    """An ordinary copy of what a summary shows, and of one more index where it leaves some out."""
+    long = [dim for dim in range(tensor.dim()) if tensor.shape[dim] > 2 * edge + 1]
+    if not long:
+        return tensor._ordinary_copy()  # type: ignore[no-any-return]
+    dim = max(long, key=tensor.stride)
+    ends = tensor.narrow(dim, 0, edge + 1), tensor.narrow(dim, tensor.shape[dim] - edge, edge)
+    return torch.cat([_corners(end, edge) for end in ends], dim)
 
 
 def _wants_a_window(storage: PagedStorage) -> bool:

@@ -14,10 +14,12 @@ import mmap
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 from torchspill import _libc
 from torchspill._sizes import MIB
 from torchspill.errors import BuildError
+from torchspill.memory.pager.peaks import Peaks
 from torchspill.ops.arena import ArenaBuilder
 from torchspill.ops.toolchain import REFERENCE, chosen_kernels
 
@@ -33,6 +35,8 @@ _MALLOC_SETTINGS = {
 _LEAST_HOLES_ALLOWED, _MOST_HOLES_ALLOWED = 32 * MIB, 96 * MIB
 _BYTES_BETWEEN_TRIMS = 32 * MIB
 _SECONDS_BETWEEN_CHECKS = 0.002
+# The system's peak takes longer to read. A spike that matters takes longer still to make.
+_SECONDS_BETWEEN_PEAKS = 0.01
 # Between ops on paged tensors, nothing checks on the arena.
 _MOST_IDLE_IN_TRAINING = 512 * MIB
 # Smaller models would not win back the arena's build.
@@ -78,11 +82,12 @@ class Allocator:
         self._libc = _libc.library()
         self.may_tune = tune
         self._tune = tune and hasattr(self._libc, "malloc_trim")
-        self._next_check = 0.0
+        self._next_check = self._next_peak = 0.0
         self._needed = self._untrimmed_bytes = 0
         self._holes_allowed = _LEAST_HOLES_ALLOWED
         self._heap_end = 0
-        self.peak_unmanaged = self.peak_unreclaimable = 0
+        self.peak_unreclaimable = 0
+        self.peaks = Peaks(sum(_libc.resident_bytes()), _libc.peak_resident_bytes())
         self._file_backed, self._shared = _libc.resident_bytes()[1], _libc.shared_memory_bytes()
         self._file_backed_at_first = self._file_backed - self._shared
         self.trims = 0
@@ -92,7 +97,7 @@ class Allocator:
             for setting, value in _MALLOC_SETTINGS.items():
                 self._libc.mallopt(setting, value)
 
-    def check(self, managed_bytes: int) -> bool:
+    def check(self, managed_bytes: int, running: Callable[[], int | None]) -> bool:
         """Trims if unmanaged memory has outgrown what was ever found in use. True on a new peak."""
         if self._tune:
             self._use_huge_pages()
@@ -108,8 +113,10 @@ class Allocator:
         if self._tune and anonymous - managed_bytes > self._needed + self._holes_allowed:
             self.trim()
             self._needed = max(self._needed, _libc.resident_bytes()[0] + passing - managed_bytes)
-        unmanaged = anonymous + file_backed - managed_bytes
-        self.peak_unmanaged = max(self.peak_unmanaged, unmanaged)
+        peak = None
+        if now >= self._next_peak:
+            peak, self._next_peak = _libc.peak_resident_bytes(), now + _SECONDS_BETWEEN_PEAKS
+        unmanaged = self.peaks.note(anonymous + file_backed, managed_bytes, peak, running())
         if unmanaged <= self.peak_unreclaimable:
             return False
         # The system takes back a mapped data set's pages by itself, but not those of shared memory.
@@ -147,7 +154,7 @@ class Allocator:
     def restart(self) -> None:
         """After much has been adopted, earlier readings say nothing about what is still unmanaged."""
         self.trim()
-        self._next_check = self._needed = self.peak_unmanaged = self.peak_unreclaimable = 0
+        self._next_check = self._needed = self.peak_unreclaimable = 0
 
     def _use_huge_pages(self) -> None:
         end = _libc.quick_library().sbrk(0)

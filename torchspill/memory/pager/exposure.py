@@ -1,4 +1,4 @@
-"""Shows a storage's values to savers, which read raw host memory, without taking any of the budget."""
+"""Shows a storage's values to savers and kernels, as raw host memory, without taking any of the budget."""
 
 import gc
 import weakref
@@ -55,6 +55,12 @@ class Exposure:
         _window_of(backing).show(ram.disk_region(backing))
         storage.map()
         return self._give_out(storage)
+
+    def flush(self, storage: PagedStorage) -> None:
+        """Leaves nothing of its window in memory. A write that has failed is known only now."""
+        if (window := storage.backing.window) is not None and window.region is not None:
+            window.drop_pages()
+            window.region.file.drop_cache()
 
     def window_in_place(self, storage: PagedStorage) -> UntypedStorage:
         """Makes the window the storage's ordinary memory, so that its address outlives a move into blocks."""

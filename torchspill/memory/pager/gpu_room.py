@@ -1,8 +1,10 @@
 """How much of a GPU a manager has taken, and how much it may keep."""
 
 import time
+from collections.abc import Callable
 
 from torchspill._gpu import Gpu
+from torchspill.memory.pager.peaks import Peaks
 from torchspill.memory.policies import PlacementPolicy, Room
 from torchspill.memory.stateful.blocks import Frame
 
@@ -23,6 +25,7 @@ class GpuRoom:
         self._gpu = gpu
         self._policy = policy
         self._last = gpu.usage()
+        self.peaks = Peaks(self._last.now, self._last.peak)
         self._last_unmanaged = self._last.now
         self._most_since_measured = 0
         self._next_measurement = 0.0
@@ -50,7 +53,7 @@ class GpuRoom:
         """Otherwise it goes by the clock."""
         return not self._has_seen_a_step or self._ceiling is not None
 
-    def measure_unmanaged(self, arriving_bytes: int) -> None:
+    def measure_unmanaged(self, arriving_bytes: int, running: Callable[[], int | None]) -> None:
         """``arriving_bytes`` are managed, and not yet charged.
 
         torch's peak is the user's to reset, so a spike since the last call shows only if that has just risen.
@@ -60,6 +63,7 @@ class GpuRoom:
             return
         self._next_measurement = time.monotonic() + _SECONDS_BETWEEN_MEASUREMENTS
         last, usage, spike = self._last, self._gpu.usage(), 0
+        self.peaks.note(usage.now, self.used_bytes + arriving_bytes, usage.peak, running())
         if usage.peak > last.peak:
             spike = usage.peak - self._most_since_measured
         if usage.turnover is not None and last.turnover is not None and (spike or self.measures_each_op):
@@ -71,6 +75,10 @@ class GpuRoom:
         if (unmanaged := max(self._last_unmanaged, spike) + stranded) > self.peak_unmanaged:
             self.peak_unmanaged = unmanaged
             self._decide()
+
+    def note_peak(self, module: int | None) -> None:
+        usage = self._gpu.usage()
+        self.peaks.note(usage.now, self.used_bytes, usage.peak, module)
 
     def forget_unmanaged(self) -> None:
         """After much has been adopted, earlier readings say nothing about what is still unmanaged."""

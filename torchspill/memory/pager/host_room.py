@@ -1,6 +1,7 @@
 """How much host memory a manager may keep, beside what the process holds that is not managed."""
 
 import dataclasses
+from collections.abc import Callable
 
 from torchspill.memory.options import Options
 from torchspill.memory.pager.allocator import Allocator
@@ -20,8 +21,8 @@ class HostRoom:
         """A budget that names no tier is the GPU's from now on."""
         self._room = dataclasses.replace(self._room, budget=self._options.host_room(on_gpu=True).budget)
 
-    def measure_unmanaged(self, managed_bytes: int) -> bool:
+    def measure_unmanaged(self, managed_bytes: int, running: Callable[[], int | None]) -> bool:
         """Whether the limit may have changed."""
-        if risen := self._allocator.check(managed_bytes):
+        if risen := self._allocator.check(managed_bytes, running):
             self._room = dataclasses.replace(self._room, peak_unmanaged=self._allocator.peak_unreclaimable)
         return risen

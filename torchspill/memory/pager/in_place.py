@@ -163,6 +163,10 @@ class InPlace:
         reference = self.storages.get(private.storage_id(ordinary))
         return None if reference is None else reference()
 
+    def counted_ids(self) -> set[int]:
+        """Of the ordinary storages."""
+        return {*self.storages, *(key for key, _ in list(self.activations))}
+
     def keep_activation(
         self, tensor: Tensor, ordinary: UntypedStorage, base: Tensor | None
     ) -> "Activation | None":

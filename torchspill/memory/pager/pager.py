@@ -28,6 +28,7 @@ from torchspill.memory.pager.gpu import GpuCache
 from torchspill.memory.pager.host_room import HostRoom
 from torchspill.memory.pager.in_place import Activation, InPlace
 from torchspill.memory.pager.leases import Lease, Leases, Span
+from torchspill.memory.pager.peaks import Whereabouts
 from torchspill.memory.pager.ram import RamCache
 from torchspill.memory.pager.shared import SharedStorages
 from torchspill.memory.pager.timeline import Timeline
@@ -75,6 +76,7 @@ class Pager:
         self.block_bytes = block_bytes_for(min(limit, options.gpu_budget or limit))
         self.closed = False
         self.in_forward = False
+        self.whereabouts = Whereabouts()
         self.ledger = Ledger()
         self.forecast = Forecast()
         self.ram = RamCache(disk, self.forecast, limit, self.block_bytes, options.eviction)
@@ -277,18 +279,32 @@ class Pager:
     def _check_unmanaged(self) -> None:
         self._count_shared()
         if self.gpu is not None:
-            self.gpu.room.measure_unmanaged(self.in_place[self.gpu.gpu.device].leaving_bytes)
+            self.gpu.room.measure_unmanaged(self.in_place[self.gpu.gpu.device].leaving_bytes, self._running)
             self.gpu.shrink_to_fit()
         in_place = self.in_place[private.CPU]
         # What was in place and has been freed is kept for the next step, as the pool of blocks is.
         managed = self.ram.host.used_bytes
         if in_place.has_everything:
             managed += in_place.peak_bytes - self.ram.bytes_set_aside
-        if self._room.measure_unmanaged(managed + in_place.leaving_bytes + self.ram.made_room_for):
+        if self._room.measure_unmanaged(
+            managed + in_place.leaving_bytes + self.ram.made_room_for, self._running
+        ):
             self.ram.limit = self._room.limit
         for in_place in self.in_place.values():
             if in_place.needs_narrowing():
                 self._narrow(in_place)
+
+    def _running(self) -> int | None:
+        return self.whereabouts.now(self.in_forward)
+
+    def note_peaks(self) -> None:
+        """At once. It moves nothing, so it cannot fail."""
+        managed = self.ram.host.used_bytes + self.in_place[private.CPU].leaving_bytes
+        self.allocator.peaks.note(
+            sum(_libc.resident_bytes()), managed, _libc.peak_resident_bytes(), self._running()
+        )
+        if self.gpu is not None and not self.closed:
+            self.gpu.room.note_peak(self._running())
 
     def _count_shared(self) -> None:
         self.ram.held_elsewhere = self.shared.activation_bytes[False] + self.bundles.counted_bytes
@@ -322,6 +338,7 @@ class Pager:
         self.leases.reorder()
 
     def measure_anew(self) -> None:
+        self.note_peaks()
         self.allocator.restart()
         if self.gpu is not None:
             self.tidy()
@@ -348,8 +365,9 @@ class Pager:
         self.timeline.tick()
         try:
             return self.leases.take(op, spans)
-        except BudgetError:
-            if not any(in_place.nbytes for in_place in self.in_place.values()):
+        except BudgetError as error:
+            is_hopeless = (error.least_budget or 0) > max(map(self.limit_on, self.in_place))
+            if is_hopeless or not any(in_place.nbytes for in_place in self.in_place.values()):
                 raise
         self.move_everything()
         return self.leases.take(op, spans)

@@ -246,7 +246,7 @@ class RamCache(Cache[Block, Block | None]):
     def store_directly(self, backing: Backing, blocks: list[Block], values: memoryview) -> None:
         """Fills new blocks on disk, for when memory has no room for even one."""
         self.disk_region(backing).write_unaligned(backing.lead, values, blocks[0].size)
-        self.transfers.bytes_written += backing.padded_bytes
+        self.transfers.count(backing.label.cargo("write", backing.padded_bytes))
         for block in blocks:
             block.copy = self.spill_copy(block)
             block.place(self.disk.name)

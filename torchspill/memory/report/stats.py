@@ -22,7 +22,7 @@ class Stats:
     pinned_bytes: int
     #: Managed, but outside the budget now, because an ordinary tensor or array shares the memory.
     shared_bytes: int
-    #: The highest RSS beyond the managed bytes, imports included, sampled between ops since ``manage``.
+    #: The process's peak RSS since the manager was made, less ``peak_bytes["cpu"]``. It includes imports.
     overhead_bytes: int
     bytes_read: int
     bytes_written: int
@@ -31,7 +31,7 @@ class Stats:
     bytes_downloaded: int = 0
     #: The part of ``used_bytes["cpu"]`` that is pinned for those copies.
     page_locked_bytes: int = 0
-    #: The most that unmanaged tensors, and gaps that torch could not use, have been seen to take on the GPU.
+    #: The same of what torch has allocated on the GPU, less ``peak_bytes["cuda"]``.
     gpu_overhead_bytes: int = 0
     #: How long compute has waited for the disk.
     stall_seconds: float
@@ -62,7 +62,7 @@ def collect_stats(pager: Lender) -> Stats:
         managed_bytes=managed,
         pinned_bytes=pager.pinned_bytes,
         shared_bytes=0 if pager.closed else sum(map(pager.shared.counted_bytes, shared)),
-        overhead_bytes=pager.allocator.peak_unmanaged,
+        overhead_bytes=max(pager.allocator.peaks.total - ram.host.peak_bytes, 0),
         bytes_read=ram.transfers.bytes_read,
         bytes_written=ram.transfers.bytes_written,
         stall_seconds=ram.transfers.stall_seconds,
@@ -82,5 +82,5 @@ def collect_stats(pager: Lender) -> Stats:
         bytes_uploaded=gpu.bytes_uploaded,
         bytes_downloaded=gpu.bytes_downloaded,
         page_locked_bytes=ram.pinned.locked_bytes,
-        gpu_overhead_bytes=gpu.room.peak_unmanaged,
+        gpu_overhead_bytes=max(gpu.room.peaks.total - gpu.room.peak_bytes, 0),
     )

@@ -3,31 +3,56 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from torchspill._sizes import format_size
-from torchspill.memory.pager.file_pager import FilePager
+from torchspill import _libc
+from torchspill import _torch as private
+from torchspill._sizes import MIB, format_size
+from torchspill.memory.paged.lender import Lender
 from torchspill.memory.report.advice import Habits, advice
+from torchspill.memory.report.overhead import Cause, Models, causes_of
 from torchspill.memory.report.stats import Stats
 
 _CAUSES_SHOWN = 3
+# A part of the overhead is named if it is this large, and gets advice if it is also this share of the peak.
+_NOTABLE_BYTES, _NOTABLE_SHARE = 32 * MIB, 0.1
 
 
-def format_report(stats: Stats, habits: Habits, pager: FilePager) -> str:
+def format_report(stats: Stats, habits: Habits, pager: Lender, models: Models) -> str:
     def peak(tier: str) -> str:
         budget = stats.budget_bytes[tier]
         within = "" if budget is None else f" of a {format_size(budget)} budget"
         return f"peak {format_size(stats.peak_bytes[tier])}{within}"
 
     kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in stats.managed_bytes.items() if size)
-    rows = {"managed": kinds or "nothing"}
-    if "cuda" in stats.peak_bytes:
+    rows, remedies = {"managed": kinds or "nothing"}, list[str]()
+
+    def overhead(tier: str, nbytes: int, whole: str, causes: list[Cause]) -> str:
+        total = stats.peak_bytes[tier] + nbytes
+        remedies.extend(
+            c.remedy for c in causes if c.remedy and c.nbytes >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * total)
+        )
+        parts = (f"\n{'':<14}{format_size(c.nbytes)}: {c.what}" for c in causes if c.nbytes >= _NOTABLE_BYTES)
+        return f"{format_size(nbytes)} beyond that, so {whole} peaked at {format_size(total)}{''.join(parts)}"
+
+    if (gpu := pager.gpu) is not None:
         up, down = format_size(stats.bytes_uploaded), format_size(stats.bytes_downloaded)
-        rows["GPU"] = f"{peak('cuda')}, beside {format_size(stats.gpu_overhead_bytes)} that is not managed"
+        at_rest = 0 if pager.closed else gpu.gpu.usage().now - stats.used_bytes["cuda"]
+        causes = causes_of(stats.gpu_overhead_bytes, at_rest, gpu.gpu.device, pager, models)
+        rows["GPU"] = f"{peak('cuda')}, and {overhead('cuda', stats.gpu_overhead_bytes, 'torch', causes)}"
         rows["link"] = f"up {up}, down {down}, through {format_size(stats.page_locked_bytes)} of pinned RAM"
+    pager.allocator.trim()  # What it keeps idle belongs to the peak that has passed.
+    at_rest = max(sum(_libc.resident_bytes()) - stats.used_bytes["cpu"], 0)
+    causes = causes_of(stats.overhead_bytes, at_rest, private.CPU, pager, models)
+    rows |= {"RAM": peak("cpu"), "overhead": overhead("cpu", stats.overhead_bytes, "RSS", causes)}
+    if (peaks := pager.allocator.peaks).earlier > peaks.total + _NOTABLE_BYTES:
+        rows["earlier"] = (
+            f"RSS had peaked at {format_size(peaks.earlier)}, which hides any spike inside an op"
+        )
+    traffic = f"read {format_size(stats.bytes_read)}, written {format_size(stats.bytes_written)}"
+    if a_day := habits.bytes_written_a_day(stats):
+        traffic += f" (the loop writes {format_size(a_day)} a day)"
     rows |= {
-        "RAM": peak("cpu"),
-        "overhead": f"{format_size(stats.overhead_bytes)} beyond that (imports, and the running layer)",
         "disk": f"{peak('disk')} in {stats.spill_dir} ({'direct' if stats.direct_io else 'buffered'} I/O)",
-        "traffic": f"read {format_size(stats.bytes_read)}, written {format_size(stats.bytes_written)}",
+        "traffic": traffic,
         "waiting": _waiting(stats, habits),
         "schedule": f"{stats.compute_steps_foreseen:,} of {stats.compute_steps:,} compute steps foreseen",
     }
@@ -37,7 +62,7 @@ def format_report(stats: Stats, habits: Habits, pager: FilePager) -> str:
     if stats.shared_bytes:
         rows["not paged"] = f"{format_size(stats.shared_bytes)}, shared with ordinary tensors or arrays"
     lines = [*rows.items(), *(("weights", text) for text in _weights(pager.files))]
-    lines += [("try", text) for text in advice(stats, habits, pager.bytes_in_files())]
+    lines += [("try", text) for text in dict.fromkeys([*remedies, *advice(stats, habits, pager)])]
     return "\n".join(["torchspill", *(f"  {name:<10}{text}" for name, text in lines)])
 
 

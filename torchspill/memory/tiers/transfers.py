@@ -112,6 +112,7 @@ class Transfers:
     def __init__(self, block_bytes: int) -> None:
         self.bytes_read = 0
         self.bytes_written = 0
+        self.bytes_written_by_kind: defaultdict[str, int] = defaultdict(int)
         self.history = History()
         self.finished: deque[Transfer] = deque()
         self._batch_bytes = min(block_bytes, _MOST_BYTES_IN_A_BATCH)
@@ -128,12 +129,16 @@ class Transfers:
     def stall_seconds(self) -> float:
         return sum(self.history.stall_seconds.values())
 
+    def count(self, cargo: Cargo) -> None:
+        if cargo.verb == "read":
+            self.bytes_read += cargo.nbytes
+        else:
+            self.bytes_written += cargo.nbytes
+            self.bytes_written_by_kind[cargo.kind] += cargo.nbytes
+
     def start(self, transfer: Transfer) -> None:
         verb, kind, name, nbytes = transfer.cargo
-        if transfer.is_write:
-            self.bytes_written += nbytes
-        else:
-            self.bytes_read += nbytes
+        self.count(transfer.cargo)
         full = self._source_batch_bytes if isinstance(transfer.region, SourceRegion) else self._batch_bytes
         if nbytes >= full:  # Small ones are not to wait for it.
             self._send(verb)

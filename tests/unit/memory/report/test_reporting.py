@@ -137,3 +137,25 @@ def test_long_work_shows_progress_only_on_a_terminal(is_terminal, monkeypatch, t
         )
     else:
         assert stream.getvalue() == ""
+
+
+def test_accumulation_draws_advice_and_the_wear_is_given():
+    manager = torchspill.manage(model := MLP(), "128KiB")
+    began = time.perf_counter()
+    train(model, steps=6, backward_calls=4)
+    pace = manager.stats().bytes_written / (time.perf_counter() - began) * 86400
+    report = manager.report()
+    assert "larger batch in place of accumulating 4" in report
+    number, unit = re.search(r"the loop writes ([\d.]+) (\w+) a day", report).groups()
+    assert pace / 20 < float(number) * 1024 ** ["B", "KiB", "MiB", "GiB", "TiB"].index(unit) < pace * 20
+    train(model, steps=1)
+    assert "accumulating" not in manager.report()
+
+
+@pytest.mark.parametrize(("length", "checkpointing"), [(256, False), (256, True), (2, False)])
+def test_checkpointing_is_advised_where_activations_make_the_writes(length, checkpointing):
+    manager = torchspill.manage(model := Language("llama"), "256KiB")
+    if checkpointing:
+        model.net.gradient_checkpointing_enable()
+    model.loss(length).backward()
+    assert ("gradient checkpointing" in manager.report()) == (length == 256 and not checkpointing)
