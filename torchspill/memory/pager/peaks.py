@@ -38,8 +38,8 @@ class Peaks:
 
     def __init__(self, used: int, systems_peak: int) -> None:
         self.total = used
-        # The most that was not managed before any module ran: while the model was built or loaded.
-        self.unmanaged_at_first = used
+        # The same before any module ran: while the model was built or loaded.
+        self.total_at_first = used
         self.earlier = self._systems_peak = systems_peak
         self.unmanaged_by_module: dict[int, int] = {}
         self._most_managed = 0
@@ -56,5 +56,5 @@ class Peaks:
         if module is not None:
             self.unmanaged_by_module[module] = max(self.unmanaged_by_module.get(module, 0), unmanaged)
         elif not self.unmanaged_by_module:
-            self.unmanaged_at_first = max(self.unmanaged_at_first, unmanaged)
+            self.total_at_first = self.total
         return unmanaged

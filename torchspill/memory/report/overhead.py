@@ -14,7 +14,6 @@ from torchspill.memory.pager.peaks import Peaks
 
 # A backward pass that the manager has no part in can take some times what its forward pass was seen to.
 _LEAST_SHARE_SEEN = 0.2
-_NEARLY = 0.75
 _FEWER_TOKENS = "use a smaller batch or shorter sequences: a running layer's tensors grow with them"
 
 
@@ -91,7 +90,7 @@ def _unmanaged_storages(tensors: Iterable[Tensor], device: torch.device) -> dict
 
 def _passing(nbytes: int, at_rest: int, peaks: Peaks, models: Models) -> Cause:
     """What came and went."""
-    if peaks.unmanaged_at_first - at_rest >= _NEARLY * nbytes:
+    if peaks.total - peaks.total_at_first < _LEAST_SHARE_SEEN * nbytes:
         remedy = "build the model inside `with manager.init():`, or load it by torchspill.hf.from_pretrained"
         return Cause(nbytes, "the model, as it was built or loaded", remedy)
     seen = peaks.unmanaged_by_module
@@ -107,10 +106,9 @@ def _passing(nbytes: int, at_rest: int, peaks: Peaks, models: Models) -> Cause:
 def _in_module(nbytes: int, name: str, root: nn.Module) -> Cause:
     steps = name.split(".") if name else []
     path = [root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps) + 1)]
-    if attention := [each for each in path[1:] or path if _is_attention(each)]:
-        is_fused = getattr(getattr(attention[-1], "config", None), "_attn_implementation", "eager") != "eager"
+    if any(map(_holds_its_scores, path[1:] or path)):
         remedy = 'use scaled_dot_product_attention (attn_implementation="sdpa"): it holds no matrix of scores'
-        return Cause(nbytes, "attention", _FEWER_TOKENS if is_fused else remedy)
+        return Cause(nbytes, "attention", remedy)
     owner = next((each for each in path if hasattr(type(each), "get_output_embeddings")), None)
     head = _last_linear(root) if owner is None else owner.get_output_embeddings()  # type: ignore[operator]
     is_at_the_end = any(each is head for each in path) or (head is not None and _is_a_loss(path[-1]))
@@ -126,8 +124,9 @@ def _in_module(nbytes: int, name: str, root: nn.Module) -> Cause:
     )
 
 
-def _is_attention(module: nn.Module) -> bool:
-    return type(module).__name__.lower().endswith(("attention", "attn"))
+def _holds_its_scores(module: nn.Module) -> bool:
+    is_eager = getattr(getattr(module, "config", None), "_attn_implementation", "eager") == "eager"
+    return is_eager and type(module).__name__.lower().endswith(("attention", "attn"))
 
 
 def _is_a_loss(module: nn.Module) -> bool:

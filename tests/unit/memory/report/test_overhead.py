@@ -93,8 +93,8 @@ def test_the_peak_is_true_and_its_cause_is_named():
     for case, (seen, told, report) in results.items():
         assert told == pytest.approx(seen, rel=0.02), case
         build = case.split()[0]
-        assert all(words in report for words in EXPECTED.get(build, ())), (case, report)
+        assert all(words in report for words in EXPECTED.get(build, ())), f"{case}: {report}"
         others = {remedy for other, (_, remedy) in EXPECTED.items() if other != build}
-        assert build == "chunked" or not any(remedy in report for remedy in others), (case, report)
+        assert build == "chunked" or not any(remedy in report for remedy in others), f"{case}: {report}"
     assert "use_chunked_loss" not in results["chunked in 16MiB"][2]
     assert results["chunked in 16MiB"][0] < results["logits in 16MiB"][0] - 64 * MIB
