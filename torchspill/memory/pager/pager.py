@@ -191,6 +191,7 @@ class Pager:
         def leaving() -> Iterator[PagedStorage]:
             return (s for reference in references if (s := reference()) and s.place is Place.IN_PLACE)
 
+        self.forecast.expect_newcomers(in_place.largest)
         references = in_place.narrow(at_most)
         self.allocator.trim()
         try:

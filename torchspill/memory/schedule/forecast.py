@@ -37,7 +37,7 @@ class Forecast:
         # Whether this pass has used most of some stack of experts. Until then, none is read ahead.
         self.uses_most_experts = False
         self._routed: defaultdict[Backing, set[Block]] = defaultdict(set)
-        self._misses = 0
+        self._misses = self._newcomer_bytes = self._last_pass_of_newcomers = 0
         self._outlooks: list[Outlook] = []
         self._recording: list[tuple[str, Mapping[Block, Mode]]] = []
         self._keys: tuple[Hashable, ...] = ()
@@ -102,6 +102,12 @@ class Forecast:
         for kept in (self._known, self._recording, self.roles, self._routed):
             kept.clear()
 
+    def expect_newcomers(self, nbytes: int) -> None:
+        """Storages of up to this size have just begun to move, so no schedule has them. The rest holds."""
+        is_expected = self.passes <= self._last_pass_of_newcomers
+        self._newcomer_bytes = max(nbytes, self._newcomer_bytes if is_expected else 0)
+        self._last_pass_of_newcomers = self.passes + 1
+
     def note_write(self, label: Label) -> None:
         if label.kind is Kind.PARAMETER:
             self.updated, self._last_update = True, label.role
@@ -118,7 +124,10 @@ class Forecast:
             self._note_routed(first.backing, blocks)
         found = self.schedule.locate(op, first.role, expected)
         if found is None:
-            self._misses += not first.backing.grain  # Each pass has its own experts.
+            is_new = (
+                self.passes <= self._last_pass_of_newcomers and first.backing.nbytes <= self._newcomer_bytes
+            )
+            self._misses += not (is_new or first.backing.grain)  # Each pass has its own experts.
             return range(0)
         self._misses = 0
         self.steps_foreseen += 1
