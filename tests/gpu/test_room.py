@@ -11,7 +11,7 @@ from torch import nn
 import torchspill
 
 from devices import DEVICE, room_for
-from support import MIB, assert_same_bits, paged, python, result_of
+from support import MIB, assert_same_bits, inside, paged, python, result_of
 from support.models import MLP
 from support.training import OPTIMIZERS, train
 
@@ -129,7 +129,7 @@ def test_what_a_model_took_before_it_was_managed_is_not_held_against_it():
     with room_for(200 * MIB):
         before = torch.cuda.memory_reserved()
         manager = torchspill.manage(MLP(2048, 8).to(DEVICE), "32MiB")
-    assert manager.stats().gpu_overhead_bytes - before < 32 * MIB
+    assert inside.room_left_for_unmanaged(manager) - before < 32 * MIB
 
 
 def test_two_managers_on_two_threads_may_both_run_short():
@@ -200,3 +200,15 @@ def test_a_shortage_under_each_allocator(settings, tune_allocator):
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": settings, "PYTHONPATH": path}
     errors, downloaded = result_of(python(SHORTAGE, tune_allocator, env=environment))
     assert downloaded and errors in ([0] if tune_allocator else [1, 2, 3])
+
+
+@pytest.mark.parametrize("budget", ["32MiB", "1GiB"])
+def test_the_reported_peak_is_the_allocators(budget):
+    model = large().insert(12, Spike())
+    model[12].mib = 80
+    torch.cuda.reset_peak_memory_stats()
+    manager = torchspill.manage(model, budget, device=DEVICE)
+    train(model, "adamw-fused", steps=2)
+    stats = manager.stats()
+    assert stats.peak_bytes["cuda"] + stats.gpu_overhead_bytes == torch.cuda.max_memory_allocated()
+    assert "the running layer" in manager.report().partition("link")[0]

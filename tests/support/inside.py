@@ -370,8 +370,12 @@ def show_progress_at_once(patch):
     patch.setattr(_progress, "_SECONDS_UNTIL_SHOWN", 0)
 
 
+def room_left_for_unmanaged(manager):
+    return manager._pager.gpu.room.peak_unmanaged
+
+
 def shorten_the_plans_measurements(patch):
-    patch.setattr(importlib.import_module("torchspill.cli.plan"), "_SECONDS_OF_A_MEASUREMENT", 0.01)
+    patch.setattr(importlib.import_module("torchspill.cli.speeds"), "SECONDS_OF_A_MEASUREMENT", 0.01)
 
 
 def limit_checkpoint_chunks(patch, nbytes):

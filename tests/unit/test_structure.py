@@ -72,6 +72,12 @@ PARTS_UNDER_TEST = {
     "unit/memory/paged/test_slicing.py": ["memory.paged.slicing"],
     "unit/memory/tiers/test_extents.py": ["memory.tiers.extents"],
     "unit/hf/test_plan.py": ["_sizes", "hf.estimate"],
+    "unit/hf/test_chunked_loss.py": [
+        "hf.chunked_loss",
+        "nn.head",
+        "_narrow_the_tiles_of_trl",
+        "_CHUNKED_LOGPROB_CHUNK_SIZE",
+    ],
     "unit/memory/test_budget.py": ["_sizes", "_host_memory", "memory.budget", "memory.policies"],
     "unit/checkpoint/test_checkpoints.py": ["checkpoint.boxes"],
     # Kernels, their builders, and the table of formats.

@@ -26,7 +26,7 @@ from torchspill._torch.callers import (
     calling_module,
 )
 from torchspill._torch.compiler import (
-    after_each_op,
+    around_each_op,
     compiled_call,
     compiler_is_off,
     compiles_its_update,

@@ -81,13 +81,13 @@ def fake_tensor_mode() -> contextlib.AbstractContextManager[Any]:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def after_each_op(callback: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
+def around_each_op(run: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Each op is run as ``run(op, args, kwargs)``."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            callback(result := op(*args, **(kwargs or {})))
-            return result
+            return run(op, args, kwargs or {})
 
     return Mode()
 

@@ -4,13 +4,18 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import torchspill
 from torchspill.cli.build import build
 from torchspill.cli.doctor import doctor
 from torchspill.cli.export import export
-from torchspill.cli.plan import plan
+from torchspill.cli.plan import Machine, plan
+from torchspill.hf.estimate.outline import Recipe
 from torchspill.ops.toolchain import INSTRUCTION_SETS
 
 
@@ -21,17 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"torchspill {torchspill.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("plan", help="say what training a language model needs, from its config")
-    command.add_argument("model", help="a name on the Hugging Face hub, a folder, or a config.json")
-    command.add_argument("--budget", default="auto", help="such as 2GiB (default: what is free)")
-    command.add_argument("--tokens", type=int, default=1024, help="in a step (default: 1024)")
-    command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the config's")
-    command.add_argument("--checkpointing", action="store_true", help="with gradient checkpointing")
-    command.add_argument("--tflops", type=float, help="the speed of compute (default: this CPU's, measured)")
-    command.add_argument("--spill-dir", type=_path, help="the folder to measure (default: the manager's)")
-    command.set_defaults(
-        run=lambda o: plan(o.model, o.budget, o.tokens, o.dtype, o.checkpointing, o.tflops, o.spill_dir)
-    )
+    _add_plan(commands.add_parser("plan", help="say what training a language model needs, from its config"))
 
     command = commands.add_parser(
         "doctor", help="show versions, tiers, the disk's speed and each op's status"
@@ -70,6 +65,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _add_plan(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", help="a name on the Hugging Face hub, a folder, a config.json or a .gguf file")
+    add("--budget", default="auto", help="such as 2GiB, where compute runs (default: what is free)")
+    add("--tokens", type=int, default=1024, help="in a step (default: 1024)")
+    add("--batch", type=int, help="the sequences that they make (default: as few as the model allows)")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the config's")
+    add("--checkpointing", action="store_true", help="with gradient checkpointing")
+    add("--chunked-loss", action="store_true", help="with hf.use_chunked_loss")
+    add("--lora", type=int, metavar="RANK", help="train an adapter, on a frozen base")
+    add("--lora-targets", metavar="NAMES", help="such as q_proj,v_proj (default: every linear layer)")
+    add("--quantize", metavar="FORMAT", help="the frozen base's, such as q4_k")
+    add("--gpu", metavar="SIZE", help="plan for a GPU with this much memory, such as 24GiB")
+    add("--link", type=float, default=25.0, metavar="GB_PER_S", help="to that GPU (default: 25)")
+    add("--ram", metavar="SIZE", help="the host's budget beside that GPU (default: what is free)")
+    add("--tflops", type=float, help="the speed of compute (default: this CPU's, measured)")
+    add("--spill-dir", type=_path, help="the folder to measure (default: the manager's)")
+    command.set_defaults(run=_plan)
+
+
+def _plan(options: argparse.Namespace) -> bool:
+    given: dict[str, Any] = vars(options) | {
+        "dtype": getattr(torch, options.dtype) if options.dtype else None,
+        "lora_targets": tuple((options.lora_targets or "").replace(",", " ").split()),
+    }
+    recipe, machine = ({field.name: given[field.name] for field in fields(cls)} for cls in (Recipe, Machine))
+    return plan(Recipe(**recipe), Machine(**machine))
 
 
 def _path(text: str) -> Path:

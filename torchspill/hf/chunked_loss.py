@@ -35,16 +35,24 @@ def use_chunked_loss(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"use_chunked_loss() takes a torch.nn.Module, not {type(model).__name__}.")
-    inner = next((each for each in model.modules() if hasattr(type(each), "get_output_embeddings")), None)
-    if inner is None or not _words_of(_head_of(inner)) or "labels" not in _parameters_of(inner):
-        raise OptionError(
-            f"use_chunked_loss() needs a transformers model with a language modelling head and a labels= "
-            f"loss, which {type(inner or model).__name__} is not. Load it with AutoModelForCausalLM or the "
-            "like, or call torchspill.nn.chunked_cross_entropy in your own loss."
-        )
+    inner = next((each for each in model.modules() if hasattr(type(each), "get_output_embeddings")), model)
+    check_has_a_head(inner)
     _wrap_forward(inner, _forward_of_the_model)
     _narrow_the_tiles_of_trl()
     return model
+
+
+def check_has_a_head(model: nn.Module) -> None:
+    if not (
+        hasattr(model, "get_output_embeddings")
+        and _words_of(_head_of(model))
+        and "labels" in _parameters_of(model)
+    ):
+        raise OptionError(
+            f"The chunked loss needs a transformers model with a language modelling head and a labels= loss, "
+            f"which {type(model).__name__} is not. Load it with AutoModelForCausalLM or the like, or call "
+            "torchspill.nn.chunked_cross_entropy in your own loss."
+        )
 
 
 def _head_of(model: Any) -> nn.Module | None:

@@ -332,3 +332,14 @@ def test_skip_with_nothing_quantized_is_refused(tmp_path):
 def test_unsupported_options_are_refused(option, tmp_path):
     with pytest.raises(TorchspillError, match=next(iter(option))):
         torchspill.hf.from_pretrained(tmp_path, Manager("128KiB"), **option)
+
+
+def test_an_error_of_ours_is_not_buried_in_the_conversion_log(tmp_path, monkeypatch):
+    MODELS["mixtral"]().net.save_pretrained(tmp_path)
+
+    def stack(*args, **kwargs):
+        raise torchspill.BudgetError("The disk budget is used up.", 7)
+
+    monkeypatch.setattr(torch, "stack", stack)
+    with pytest.raises(torchspill.BudgetError, match="used up"):
+        from_pretrained(tmp_path, Manager("192KiB"))

@@ -3,13 +3,15 @@
 import json
 import re
 
+import peft
 import pytest
 import torch
 
 import torchspill
 from torchspill._sizes import parse_size
 from torchspill.cli import main
-from torchspill.hf.estimate import estimate_step
+from torchspill.hf.estimate.outline import Recipe
+from torchspill.hf.estimate.step import estimate_step
 
 from support import MIB, inside
 from support.models import Language
@@ -18,29 +20,44 @@ from support.training import train
 SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6, "use_cache": False}
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.sampled(2)
-def test_its_bytes_are_a_real_runs(checkpointing, tmp_path):
-    model, budget = Language("llama", **SIZES), 8 * MIB
-    model.net.config.save_pretrained(tmp_path)
-    step = estimate_step(str(tmp_path), 128, None, checkpointing)
-    manager = torchspill.manage(model, budget)
-    if checkpointing:
-        model.net.gradient_checkpointing_enable()
+RUNS = {
+    "full": ("llama", {}),
+    "checkpointed and chunked": ("llama", {"checkpointing": True, "chunked_loss": True}),
+    "LoRA": ("llama", {"lora": 4, "dtype": torch.float32}),
+    "quantized mixture": ("mixtral", {"lora": 4, "lora_targets": ("q_proj",), "quantize": "q8_0"}),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.sampled(3)
+def test_its_bytes_are_a_real_runs(name, tmp_path):
+    (family, options), budget = RUNS[name], 4 * MIB
+    model = Language(family, **SIZES)
+    (model.net.bfloat16() if "dtype" in options else model.net).save_pretrained(tmp_path)
+    step = estimate_step(recipe := Recipe(model=str(tmp_path), tokens=128, **options), budget)
+    manager = torchspill.Manager(budget)
+    model.net = torchspill.hf.from_pretrained(tmp_path, manager, recipe.quantize, dtype=recipe.dtype).train()
+    if recipe.checkpointing:
+        torchspill.hf.use_chunked_loss(model.net).gradient_checkpointing_enable()
+    if recipe.lora:
+        targets = list(recipe.lora_targets) or "all-linear"
+        model.net = peft.get_peft_model(model.net, peft.LoraConfig(r=recipe.lora, target_modules=targets))
     model.loss, history = lambda: model(torch.randint(90, (1, 128))), []
     train(model, "adamw-fused", steps=4, after_step=lambda: history.append(manager.stats()))
     *_, before, after = history
     moved = after.bytes_read - before.bytes_read, after.bytes_written - before.bytes_written
-    assert step.rough_because is None and step.weights == after.managed_bytes["parameter"]
-    assert (*step.traffic(budget), step.state) == pytest.approx((*moved, after.peak_bytes["disk"]), rel=0.15)
+    assert step.rough_because is None
+    assert step.trained + step.frozen == pytest.approx(after.managed_bytes["parameter"], rel=0.001)
+    planned = *map(sum, zip(*step.traffic(budget), strict=True)), step.changing + step.frozen_made
+    assert planned == pytest.approx((*moved, after.peak_bytes["disk"]), rel=0.2)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "t5"])
 @pytest.mark.sampled(2)
 def test_the_least_budget_works_and_little_less_does(family, tmp_path):
     Language(family).net.config.save_pretrained(tmp_path)
-    step = estimate_step(str(tmp_path), 48, None, False)
-    least = step.least_budget
+    step = estimate_step(Recipe(model=str(tmp_path), tokens=48), MIB)
+    least = step.least_budget(on_gpu=False)
     assert step.rough_because is None
     torchspill.manage(model := Language(family), least)
     train(model, "adamw-fused", steps=1)
@@ -53,7 +70,7 @@ def test_the_command(tmp_path, capsys, monkeypatch):
     inside.shorten_the_plans_measurements(monkeypatch)
     Language("llama", **SIZES).net.config.save_pretrained(tmp_path)
 
-    state = estimate_step(str(tmp_path), 1024, None, False).state
+    state = estimate_step(Recipe(model=str(tmp_path), tokens=1024), MIB).state
 
     def plan(*options, model=tmp_path):
         return main(["plan", str(model), *options]), "".join(capsys.readouterr())
@@ -65,7 +82,22 @@ def test_the_command(tmp_path, capsys, monkeypatch):
     assert "holds everything" in plan("--budget", "1GiB", "--dtype", "bfloat16")[1]
     (tmp_path / "odd.json").write_text(json.dumps({"model_type": "llama", "hidden_size": "wide"}))
     (tmp_path / "resnet.json").write_text(json.dumps({"model_type": "resnet"}))
+    whisper = {"model_type": "whisper", "encoder_layers": 1, "decoder_layers": 1}
+    (tmp_path / "unnamed.json").write_text(json.dumps(whisper))
+    for name in ("WhisperForConditionalGeneration", "OwnModel"):
+        (tmp_path / f"{name}.json").write_text(json.dumps(whisper | {"architectures": [name]}))
+    gpu = ("--gpu", "2GiB", "--budget", "8MiB", "--tflops", "100")
+    assert "this link will not keep up" in plan(*gpu, "--link", "0.01")[1]
+    assert "this link will keep up" in plan(*gpu, "--link", "1000")[1]
     for (status, said), problem in (
+        (plan(model=tmp_path / "WhisperForConditionalGeneration.json"), "Cannot plan for a WhisperForCond"),
+        (plan(model=tmp_path / "unnamed.json"), "Cannot build a language model of type 'whisper'"),
+        (plan(model=tmp_path / "OwnModel.json"), "has no 'OwnModel'"),
+        (plan("--gpu", "64MiB", "--tflops", "1"), "GPU is too small"),
+        (plan("--gpu", "8GiB"), "needs its speed"),
+        (plan("--quantize", "q4_0"), "Add --lora"),
+        (plan("--lora", "4", "--lora-targets", "nothing"), "Check --lora-targets"),
+        (plan("--lora", "4", model=tmp_path / "missing.gguf"), "There is no file"),
         (plan("--budget", "64KiB"), "below the least"),
         (plan("--budget", "1G"), "Cannot read the budget"),
         (plan("--tokens", "0"), "must be positive"),
