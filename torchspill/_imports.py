@@ -1,4 +1,4 @@
-"""Waits for a heavy module to be imported, without importing it."""
+"""Waits for a heavy module to be imported, without importing it, and replaces what modules have imported."""
 
 import importlib.abc
 import importlib.util
@@ -16,6 +16,16 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Watcher(name, callback))
 
 
+def replace_everywhere(original: object, replacement: object, but_in: ModuleType | None = None) -> None:
+    for module in list(sys.modules.values()):
+        # Not vars(), which would wake a lazy module.
+        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        for name in [
+            name for name, value in list(names.items()) if value is original and module is not but_in
+        ]:
+            names[name] = replacement
+
+
 class _Watcher(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name = name
@@ -30,6 +40,8 @@ class _Watcher(importlib.abc.MetaPathFinder):
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._is_searching = False
+        if spec is None or spec.loader is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_and_call(module: ModuleType) -> None:

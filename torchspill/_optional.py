@@ -5,7 +5,14 @@ from typing import Any
 
 from torchspill.errors import TorchspillError
 
-_EXTRAS = {"gguf": "quant", "safetensors": "quant", "transformers": "hf", "peft": "lora", "pytest": "dev"}
+_EXTRAS = {
+    "gguf": "quant",
+    "safetensors": "quant",
+    "transformers": "hf",
+    "peft": "lora",
+    "diffusers": "diffusers",
+    "pytest": "dev",
+}
 
 
 def require(package: str, purpose: str) -> Any:

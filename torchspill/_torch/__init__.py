@@ -110,6 +110,7 @@ from torchspill._torch.patches import (
     before_saved_tensor_hooks_are_forbidden,
     before_to_dlpack,
     intercept_for_wrappers,
+    make_subclasses_of,
     on_data_assignment,
     trace_as_attribute_in_subgraphs,
 )
@@ -120,6 +121,7 @@ from torchspill._torch.tensors import (
     borrows_its_memory,
     forbid_data_pointer,
     get_data,
+    inner_tensors,
     is_marked_parameter,
     is_ordinary,
     make_wrapper,

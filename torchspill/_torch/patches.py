@@ -1,15 +1,13 @@
 """Changes to torch, where it has no hook for a tensor subclass."""
 
 import functools
-import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchspill._imports import when_imported
+from torchspill._imports import replace_everywhere, when_imported
 from torchspill._torch.autograd import in_forward_mode
 from torchspill._torch.base import C, Key, Op, bits_of
 from torchspill._torch.compiler import never_compiled_unless_inlined
@@ -94,11 +92,20 @@ def before_to_dlpack(convert: Callable[[Any], Any]) -> None:
     def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
         return original(convert(data), *args, **kwargs)
 
-    for module in list(sys.modules.values()):
-        # Not vars(), which would wake a lazy module.
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        for name in [name for name, value in list(names.items()) if value is original and module is not C]:
-            names[name] = to_dlpack
+    replace_everywhere(original, to_dlpack, but_in=C)
+
+
+def make_subclasses_of(wrapper: type, make: Callable[..., Any]) -> None:
+    """``Tensor._make_subclass`` refuses a wrapper. For one, ``make(cls, data, requires_grad)`` answers."""
+    original = Tensor._make_subclass
+
+    @functools.wraps(original)  # The compiler compares its signature with that of a twin of its own.
+    def make_subclass(cls: type, data: Any, require_grad: bool = False, **options: Any) -> Any:
+        if isinstance(data, wrapper) and (made := make(cls, data, require_grad)) is not None:
+            return made
+        return original(cls, data, require_grad, **options)
+
+    Tensor._make_subclass = staticmethod(make_subclass)  # type: ignore[assignment,method-assign]
 
 
 def accept_in_foreach(*classes: type) -> None:

@@ -109,6 +109,13 @@ def summary_of(tensor: Tensor) -> str:
         return repr(tensor)
 
 
+def inner_tensors(tensor: Tensor) -> list[tuple[str, Tensor]]:
+    """Those that a wrapper says it is made of, by torch's flatten protocol."""
+    flatten = getattr(type(tensor), "__tensor_flatten__", None)
+    parts = () if flatten is None else ((name, getattr(tensor, name)) for name in flatten(tensor)[0])
+    return [(name, part) for name, part in parts if isinstance(part, Tensor)]
+
+
 def is_marked_parameter(tensor: Tensor) -> bool:
     return bool(tensor.__dict__.get("_is_param", False))
 

@@ -1,6 +1,7 @@
 """The ``torchspill`` command."""
 
 import argparse
+import inspect
 import os
 import sys
 from collections.abc import Sequence
@@ -15,17 +16,20 @@ from torchspill.cli.build import build
 from torchspill.cli.doctor import doctor
 from torchspill.cli.export import export
 from torchspill.cli.plan import Machine, plan
+from torchspill.cli.run import run
 from torchspill.hf.estimate.outline import Recipe
 from torchspill.ops.toolchain import INSTRUCTION_SETS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="torchspill", description="Plans a run, checks and prepares a machine, and exports checkpoints."
+        prog="torchspill",
+        description="Pages a program, plans a run, checks a machine, and exports checkpoints.",
     )
     parser.add_argument("--version", action="version", version=f"torchspill {torchspill.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    _add_run(commands.add_parser("run", help="run a program, with its models paged", allow_abbrev=False))
     _add_plan(commands.add_parser("plan", help="say what training a language model needs, from its config"))
 
     command = commands.add_parser(
@@ -65,6 +69,52 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _add_run(command: argparse.ArgumentParser) -> None:
+    add, switch = command.add_argument, argparse.BooleanOptionalAction
+    command.usage = "%(prog)s [OPTION ...] (SCRIPT | COMMAND | -m MODULE) [ARG ...]"
+    add(
+        "--budget",
+        default="auto",
+        help="for each process: 8GiB, or cuda=20GiB,cpu=48GiB (default: what is free)",
+    )
+    add("--device", help="the GPU to page for, such as cuda:1 (default: the first that a model moves to)")
+    add("--spill-dir", type=_path, help="the folder for the spill file (default: ~/.cache/torchspill)")
+    add("--placement", default="auto", help="what stays on a GPU: auto, cpu or cuda")
+    add("--eviction", default="heap", help="heap or queue")
+    add("--update-on", default="device", help="device, or cpu to keep optimizer state in RAM beside a GPU")
+    add("--activations", action=switch, default=True, help="page what is saved for the backward pass")
+    add(
+        "--tune-allocator",
+        action=switch,
+        default=True,
+        help="change allocators, so that RSS follows the budget",
+    )
+    add("--checksums", action=switch, default=False, help="check each block that comes back from the disk")
+    add("--report", action="store_true", help="print the manager's report at the end")
+    add("--timeline", type=_path, metavar="PATH", help="write the last step's timeline there, as HTML")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    add(
+        "program", nargs=argparse.REMAINDER, help="a script, or a command such as torchrun, and its arguments"
+    )
+    command.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> bool:
+    given = {name: getattr(options, name) for name in inspect.signature(torchspill.Manager).parameters}
+    if "=" in options.budget:
+        given["budget"] = {
+            tier.strip(): size for tier, _, size in (p.partition("=") for p in options.budget.split(","))
+        }
+    if options.device is not None and options.device.isdecimal():
+        given["device"] = int(options.device)
+    words = (
+        options.program[options.program[:1] == ["--"] :]
+        if options.module is None
+        else ["-m", *options.module, *options.program]
+    )
+    run(words, given, options.report, options.timeline)
 
 
 def _add_plan(command: argparse.ArgumentParser) -> None:

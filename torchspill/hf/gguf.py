@@ -14,7 +14,8 @@ from torchspill.hf.gguf_architectures import ARCHITECTURES
 from torchspill.hf.gguf_places import EMBEDDING, HEAD, Place, name_of_expert, places_of, with_halves_apart
 from torchspill.hf.gguf_settings import ROTARY_TENSORS, Settings
 from torchspill.hf.gguf_source import Source, stamp
-from torchspill.hf.weights import WeightFiles, expanded
+from torchspill.hf.weights import expanded
+from torchspill.memory.attach.weight_files import WeightFiles
 from torchspill.quant import QTensor
 from torchspill.quant.blocks import are_finite
 from torchspill.quant.files.gguf_split import load_parts

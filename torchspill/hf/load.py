@@ -13,11 +13,13 @@ import torch
 from torchspill._optional import require
 from torchspill._progress import is_on_a_terminal
 from torchspill.errors import FormatError, OptionError
+from torchspill.hf import diffusion
 from torchspill.hf.gguf import GGUFModel
 from torchspill.hf.quantizer import Quantizer
 from torchspill.hf.streaming import streaming
-from torchspill.hf.weights import WeightFiles
 from torchspill.memory import Manager
+from torchspill.memory.attach.readers import reading_into
+from torchspill.memory.attach.weight_files import WeightFiles
 from torchspill.nn.quantization import Skip, canonical_format
 from torchspill.quant.files.gguf_split import part_names
 
@@ -30,7 +32,7 @@ _HUB_OPTIONS = (
     "subfolder",
     "token",
 )
-_PLACES_WEIGHTS = ("device_map", "quantization_config", "state_dict", "tp_plan")
+_PLACES_WEIGHTS = ("device_map", "state_dict", "tp_plan")
 
 
 def from_pretrained(
@@ -47,7 +49,8 @@ def from_pretrained(
     """Like transformers' ``from_pretrained``, but the weights go straight into ``manager``.
 
     Args:
-        name: A name on the hub, or a folder: of a model, a PEFT adapter, or both.
+        name: A name on the hub, or a folder: of a model, a PEFT adapter, or both; or of a diffusers model or
+            pipeline.
         manager: The model is managed by it.
         quantize: A format of ``nn.quantize_model``. Each weight is quantized as it is read.
         skip: The layers to leave dense, as for ``nn.quantize_model``, even if the file has them packed.
@@ -59,6 +62,11 @@ def from_pretrained(
     """
     if not isinstance(manager, Manager):
         raise TypeError(f"manager must be a torchspill.Manager, not {type(manager).__name__}.")
+    if kwargs.pop("quantization_config", None) is not None:
+        raise OptionError(
+            'torchspill.hf.from_pretrained takes no quantization_config=. Pass quantize="q4_k" or the '
+            "like, or call the library's own from_pretrained inside `with manager.init():`."
+        )
     for option in _PLACES_WEIGHTS:
         if kwargs.pop(option, None) is not None:
             raise OptionError(f"torchspill.hf.from_pretrained does not support {option}=. Leave it out.")
@@ -67,12 +75,14 @@ def from_pretrained(
     if quantize is not None:
         canonical_format(quantize)
     transformers = require("transformers", "torchspill.hf")
+    name = os.path.expanduser(name)
+    if gguf_file is None and (cls := diffusion.diffusers_class(name, model_class, _hub_options(kwargs))):
+        return diffusion.load(cls, name, manager, quantize, skip, in_place, kwargs)
     if model_class is not None and not (
         isinstance(model_class, type)
         and (issubclass(model_class, transformers.PreTrainedModel) or hasattr(model_class, "from_config"))
     ):
         raise OptionError(f"model_class must be a transformers model or Auto class, not {model_class!r}.")
-    name = os.path.expanduser(name)
     for option in ("config", "cache_dir"):
         if isinstance(kwargs.get(option), str | os.PathLike):
             kwargs[option] = os.path.expanduser(kwargs[option])
@@ -80,7 +90,7 @@ def from_pretrained(
     quantizer = Quantizer(quantize, skip, from_gguf=gguf_file is not None)
     files = WeightFiles(manager._pager, in_place)
 
-    with manager._building(), _quiet_in_a_log(transformers), streaming(files, quantizer):
+    with manager._building(), reading_into(None), _quiet_in_a_log(transformers), streaming(files, quantizer):
         if gguf_file is None:
             model, info = _load(transformers, name, model_class, kwargs)
         else:
@@ -207,7 +217,8 @@ def _check_unquantized(name: str, settings: dict[str, Any]) -> None:
     parts = (settings, text if isinstance(text, dict) else vars(text))
     if any(each.get("quantization_config") is not None for each in parts):
         raise FormatError(
-            f"{name!r} is quantized by another library. Load the unquantized model, with quantize=."
+            f"{name!r} is quantized by another library. Load the unquantized model with quantize=, or this "
+            "one by transformers' own from_pretrained, inside `with manager.init():`."
         )
 
 

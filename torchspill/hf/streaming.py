@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from torchspill.errors import FormatError, TorchspillError
 from torchspill.hf.quantizer import Quantizer
-from torchspill.hf.weights import WeightFiles, check_readable, read_weights, shard_names
+from torchspill.hf.weights import check_readable, read_weights, shard_names
+from torchspill.memory.attach.weight_files import WeightFiles
 from torchspill.quant import load_safetensors
 
 _one_at_a_time = threading.RLock()

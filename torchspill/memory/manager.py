@@ -14,8 +14,9 @@ from torchspill import _torch as private
 from torchspill._atomic import replacing
 from torchspill._host_memory import available_host_bytes
 from torchspill._sizes import format_size
+from torchspill._torch_version import check_a_newer_torch
 from torchspill.errors import BudgetError, OptionError, TorchspillError
-from torchspill.memory.attach import hooks
+from torchspill.memory.attach import hooks, readers
 from torchspill.memory.attach.moving import move
 from torchspill.memory.attach.swapping import give_back
 from torchspill.memory.attach.tracker import Tracker
@@ -65,6 +66,7 @@ class Manager:
         checksums: bool = False,
         update_on: str = "device",
     ) -> None:
+        check_a_newer_torch()
         options = Options(budget, device, placement, eviction, update_on)
         if not isinstance(spill_dir, str | os.PathLike | None):
             raise OptionError(f"spill_dir must be the path of a folder, not {spill_dir!r}.")
@@ -105,13 +107,15 @@ class Manager:
 
     @contextmanager
     def init(self) -> Iterator[None]:
-        """Modules that are built inside are managed from birth, so the whole model is never in memory.
+        """Modules that are built or loaded inside are managed from birth, and so never in memory whole.
 
         They are built where they would be without it, and move to the manager's ``device`` at the end.
         """
-        with self._building() as built:
+        with self._building() as built, readers.reading_into(self._pager):
             yield
         for module in hooks.outermost(built):
+            with self._open():  # Loaders write straight into a module's tables, which no hook sees.
+                self._tracker.adopt(module, rename=True, spare_graphs=True)
             if self._move(module):
                 hooks.adopt_now(module)
 

@@ -14,7 +14,7 @@ from torchspill import _torch as private
 from torchspill._sizes import KIB, format_size
 from torchspill.errors import TorchspillError
 from torchspill.memory.attach.changes import fingerprint_of_state
-from torchspill.memory.attach.optimizer_state import state_tensors
+from torchspill.memory.attach.optimizer_state import state_tensors, tensors_within
 from torchspill.memory.attach.sharding import Shard, Sharding
 from torchspill.memory.attach.swapping import can_swap, live_tensors, swap_in, without_unseen_holders
 from torchspill.memory.paged.lender import Lender, storage_of
@@ -23,11 +23,11 @@ from torchspill.memory.paged.parameter import (
     page_future_gradients,
     page_gradient,
 )
-from torchspill.memory.paged.tensor import PagedTensor, drop_own_attributes
+from torchspill.memory.paged.tensor import PagedTensor, drop_own_attributes, users_attributes
 from torchspill.memory.pager.exclusion import deliver_signals
 from torchspill.memory.pager.pager import grain_for
 from torchspill.memory.stateful.blocks import Kind, Label
-from torchspill.memory.stateful.storage import PagedStorage
+from torchspill.memory.stateful.storage import SMALLEST_PAGED_BYTES, PagedStorage
 from torchspill.quant.packed import PackedTensor
 
 # Smaller buffers are statistics, masks and frequencies, which cost more to page than to keep.
@@ -42,6 +42,11 @@ class Adopter:
         self.sharding = Sharding()
         self._states: dict[int, object] = {}
         self._unchecked: list[PagedStorage] = []
+        # By id. The second has each one's name, and the cause with its remedy.
+        self._unpaged: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._why_unpaged: dict[int, tuple[str, str]] = {}
+        self._in_scripts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._reasons_given: set[str] = set()
 
     def check_model(self, model: nn.Module, destination: torch.device | None) -> None:
         """Refuses what cannot be managed, before anything is changed."""
@@ -125,25 +130,61 @@ class Adopter:
                 self._adopt(part, Label(Kind.PARAMETER, name), rename)
             return
         if isinstance(parameter, PagedParameter):
-            if storage_of(parameter).pager is self._pager and not rename:
+            storage = storage_of(parameter)
+            if storage.pager is self._pager and not rename and storage.label.kind is not Kind.TEMPORARY:
                 return
-        elif self.sharding.is_gathered(parameter):
+        elif self.sharding.is_gathered(parameter) or id(parameter) in self._in_scripts:
             return
         if not self._adopt(parameter, Label(Kind.PARAMETER, name), rename):
             if not parameter.is_meta and not isinstance(private.local_part(parameter), PagedTensor):
-                warnings.warn(
-                    f"A parameter that is a {type(parameter).__name__} on {parameter.device} with layout "
-                    f"{parameter.layout}, or is in shared memory, cannot be paged. "
-                    "It stays outside the budget.",
-                    stacklevel=2,
-                )
+                self._leave(parameter, name, _why_unpaged(parameter))
             return
+        if not isinstance(private.local_part(parameter), PagedTensor):  # Only the tensors inside it are.
+            return
+        if getattr(parameter, "ordinary_class", nn.Parameter) is not nn.Parameter:
+            # A library's own class may keep scales beside its values, as bitsandbytes' does.
+            for _, tensor in tensors_within((), users_attributes(parameter), set()):
+                if tensor.nbytes >= SMALLEST_PAGED_BYTES:
+                    self._adopt(tensor, Label(Kind.PARAMETER, name), rename)
         # nn.Parameter(paged) only marks its argument's class.
         if type(parameter) is PagedTensor:
             parameter.__class__ = PagedParameter
             drop_own_attributes(parameter)
         page_future_gradients(parameter)
         page_gradient(parameter)
+
+    def _leave(self, parameter: Tensor, name: str, why: str) -> None:
+        self._unpaged[id(parameter)] = parameter
+        self._why_unpaged[id(parameter)] = name, why
+        if why not in self._reasons_given:
+            self._reasons_given.add(why)
+            size = format_size(parameter.numel() * parameter.element_size())
+            warnings.warn(
+                f"The parameter {name!r} ({size}) cannot be paged, nor can others like it: {why}. "
+                "They stay outside the budget, and report() counts them.",
+                stacklevel=3,
+            )
+
+    def left_unpaged(self) -> list[tuple[str, int, str]]:
+        """Each parameter's name and bytes, and the cause."""
+        left = (
+            (*self._why_unpaged[key], each)
+            for key, each in list(self._unpaged.items())
+            if not self.pages(each)
+        )
+        return [(name, each.numel() * each.element_size(), why) for name, why, each in left]
+
+    def leave_scripted(self, model: nn.Module) -> None:
+        for prefix, module in model.named_modules():
+            for name, parameter in (
+                module.named_parameters(prefix, recurse=False)
+                if isinstance(module, torch.jit.ScriptModule)
+                else ()
+            ):
+                self._in_scripts[id(parameter)] = parameter
+                self._leave(
+                    parameter, name, "TorchScript holds it. Use the module that the script was made from"
+                )
 
     def adopt_buffer(self, buffer: Tensor, name: str, *, rename: bool = False) -> None:
         if nn.parameter.is_lazy(buffer):
@@ -187,6 +228,14 @@ class Adopter:
             elif storage.pager is self._pager and rename:
                 self._pager.relabel(storage, storage.label._replace(name=label.name))
             return storage.pager is self._pager
+        if inner := private.inner_tensors(tensor):
+            # A list, so that each is tried. Tables of codes are too small to be worth it.
+            large = [
+                (key, part)
+                for key, part in inner
+                if part.numel() * part.element_size() >= SMALLEST_PAGED_BYTES
+            ]
+            return all([self._adopt(part, _label_of_part(label, key), rename) for key, part in large])  # noqa: C419
         if not (can_swap(tensor) and self._pager.serves(tensor.device)):
             return False
         storage = self._pager.adopt(tensor.untyped_storage(), label)
@@ -246,6 +295,22 @@ class Adopter:
                 "They stay outside the budget until that is deleted.",
                 stacklevel=4,
             )
+
+
+def _label_of_part(label: Label, key: str) -> Label:
+    return label if label.role is None else label._replace(role=(label.role, key))
+
+
+def _why_unpaged(parameter: Tensor) -> str:
+    if parameter.layout is not torch.strided:
+        return f"its layout is {parameter.layout}. Make it dense"
+    if not private.is_ordinary(parameter) or not issubclass(type(parameter), nn.Parameter):
+        return (
+            f"a {type(parameter).__name__} has no __tensor_flatten__. Load it unquantized, or with quantize="
+        )
+    if parameter.is_cpu:
+        return "it is in shared memory. Leave out share_memory()"
+    return f"it is on {parameter.device}, which this manager does not serve. Give that device a manager"
 
 
 def refuse_scripted(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from torchspill.errors import TorchspillError
 from torchspill.memory.attach import activations, returned
 from torchspill.memory.paged import branching, hits, row_gradients
 from torchspill.memory.paged.lender import storage_of
-from torchspill.memory.paged.parameter import PagedParameter
+from torchspill.memory.paged.parameter import PagedParameter, as_subclass
 from torchspill.memory.paged.tensor import PagedTensor, alias_if_paged, share_on_assignment
 
 
@@ -21,6 +21,7 @@ def install() -> list[object]:
     """For good, since paged tensors can outlive their manager. The cache keeps the kernels registered."""
     private.accept_in_foreach(PagedTensor, PagedParameter)
     private.accept_in_make_fx(PagedTensor, PagedParameter)
+    private.make_subclasses_of(PagedTensor, as_subclass)
     private.around_custom_backward(returned.copy_what_was_saved)
     private.before_to_dlpack(alias_if_paged)
     private.before_saved_tensor_hooks_are_forbidden(activations.step_aside)

@@ -7,7 +7,7 @@ TransformerEncoderLayer's fast path, which changes its bits.
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
@@ -42,6 +42,8 @@ _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 # An entry keeps its listener's owner alive while its module lives.
 _by_module: dict[int, tuple[weakref.ref[nn.Module], Listener, object]] = {}
 _building = threading.local()
+# Gives the listener for modules that have none, if there is one for this process.
+_for_the_rest: list[Callable[[], Listener | None]] = []
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -49,6 +51,23 @@ def add(listener: Listener) -> None:
     with _lock:
         _listeners.add(listener)
         extensions.install()
+    _install()
+
+
+def give_the_rest_to(listener: Callable[[], Listener | None]) -> None:
+    """From now on, it gets each module that is given a parameter, or is called with some."""
+    _for_the_rest.append(listener)
+    _install()
+
+
+def _claim(module: nn.Module) -> Listener | None:
+    if (listener := _for_the_rest[0]()) is not None:
+        watch(module, listener)
+    return listener
+
+
+def _install() -> None:
+    with _lock:
         if not _handles:
             _handles.extend(
                 [
@@ -75,7 +94,7 @@ def remove(listener: Listener) -> None:
 def _uninstall_if_unused() -> None:
     """Never from a finalizer, which could run while torch iterates over these very hooks."""
     with _lock:
-        while _handles and not _listeners:
+        while _handles and not (_listeners or _for_the_rest):
             _handles.pop().remove()
 
 
@@ -140,6 +159,9 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         return
     if (entry := _by_module.get(id(module))) is not None:
         entry[1].before_forward(module)
+    elif _for_the_rest:
+        if next(module.parameters(), None) is not None and (listener := _claim(module)) is not None:
+            listener.before_forward(module)
     elif not _listeners:
         _uninstall_if_unused()
 
@@ -152,7 +174,16 @@ def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
 
 def _on_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> None:
     # It changes the parameter in place. Returning another would break ties.
-    if parameter is not None and (listener := _listener_or_builder_of(module)) is not None:
+    if parameter is None:
+        return
+    listener = _listener_or_builder_of(module)
+    if (
+        listener is None
+        and _for_the_rest
+        and not (_is_compiling() or isinstance(module, torch.jit.ScriptModule))
+    ):
+        listener = _claim(module)
+    if listener is not None:
         listener.on_parameter(module, name, parameter)
 
 

@@ -24,7 +24,7 @@ def state_tensors(
     """Each, after the paged parameter that it is kept for and its path, which is the same in every step."""
     seen: set[int] = set()
     for parameter, path, value in _states(optimizer, is_paged):
-        yield from ((parameter, *found) for found in _tensors_in(path, value, seen))
+        yield from ((parameter, *found) for found in tensors_within(path, value, seen))
 
 
 def _states(optimizer: Optimizer, is_paged: Callable[[Tensor], bool]) -> Iterator[tuple[Tensor, Path, Any]]:
@@ -49,7 +49,7 @@ def _states(optimizer: Optimizer, is_paged: Callable[[Tensor], bool]) -> Iterato
                 yield first, (name, key), value
 
 
-def _tensors_in(path: Path, root: Any, seen: set[int]) -> Iterator[tuple[Path, Tensor]]:
+def tensors_within(path: Path, root: Any, seen: set[int]) -> Iterator[tuple[Path, Tensor]]:
     pending = [(path, root)]
     while pending:
         path, value = pending.pop()

@@ -23,11 +23,8 @@ from torchspill.memory.stateful.storage import PagedStorage
 
 def can_swap(tensor: Tensor) -> bool:
     cls = type(tensor)
-    simple = cls is Tensor or (
-        issubclass(cls, nn.Parameter) and cls.__torch_function__ is private.no_torch_function
-    )
     return (
-        simple
+        (cls is Tensor or (issubclass(cls, nn.Parameter) and not nn.parameter.is_lazy(tensor)))
         and private.is_ordinary(tensor)
         and tensor.is_leaf
         and not (tensor.is_cpu and tensor.is_shared())
@@ -36,7 +33,7 @@ def can_swap(tensor: Tensor) -> bool:
 
 def swap_in(tensor: Tensor, storage: PagedStorage) -> None:
     cls: Any = type(tensor)
-    with torch.inference_mode(tensor.is_inference()):
+    with torch.inference_mode(tensor.is_inference()), private.without_subclass_functions():
         wrapper_class = PagedTensor if cls is Tensor else paged_class_for(cls)
         _swap(tensor, private.as_class(wrapper_class, storage.shell(Layout.of(tensor)), tensor.requires_grad))
 

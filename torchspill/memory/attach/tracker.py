@@ -20,7 +20,7 @@ from torchspill.memory.attach.swapping import can_swap
 from torchspill.memory.paged.lender import Lender
 from torchspill.memory.paged.tensor import PagedTensor
 from torchspill.memory.report.advice import Habits
-from torchspill.memory.report.overhead import Models
+from torchspill.memory.report.overhead import Cause, Models, name_the_peaks
 from torchspill.quant.packed import PackedTensor
 
 
@@ -39,6 +39,8 @@ class Tracker:
         self.adopter = Adopter(pager)
         # A tensor that is adopted as it is registered gets its full name at the next forward pass.
         self.names_are_partial = False
+        # Otherwise they are left outside the budget, with a warning.
+        self.refuses_scripts = True
         self.habits = Habits(pager.options.updates_on_the_cpu)
         self._pager = pager
         self._activations = Activations(pager) if activations else None
@@ -47,11 +49,14 @@ class Tracker:
         # What holds a parameter that was stepped so is the optimizer's hook, and not a graph yet to be run.
         self._stepped_in_backward = False
         self._opener: int | None = None
+        self._places: dict[int, Cause] = {}
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def adopt(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
         for module in model.modules():
             hooks.watch(module, self)
+        if not self.refuses_scripts:
+            self.adopter.leave_scripted(model)
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
 
     def adopt_whole(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
@@ -59,6 +64,8 @@ class Tracker:
         for module in model.modules():
             hooks.watch(module, self)
             prepare_if_compiled(module)
+        if not self.refuses_scripts:
+            self.adopter.leave_scripted(model)
         shards = self.adopter.sharding.find(functools.partial(hooks.is_watched, self))
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
         self._finish_adopting(shards)
@@ -123,11 +130,13 @@ class Tracker:
         if calls.outermost == id(module):
             if id(module) in self._roots and not private.in_backward():
                 self._pager.note_peaks()  # Where nothing moves, the next op of ours may be the update.
+                name_the_peaks(self._pager, self._roots.values(), self._places)
             calls.outermost, self._pager.in_forward = None, False
             self.adopter.sharding.after_forward()
 
     def models(self) -> Models:
-        return Models(list(self._roots.values()), functools.partial(hooks.is_watched, self))
+        name_the_peaks(self._pager, self._roots.values(), self._places)
+        return Models(functools.partial(hooks.is_watched, self), self._places, self.adopter.left_unpaged())
 
     def stop_saving(self) -> None:
         if self._activations is not None:
@@ -138,6 +147,7 @@ class Tracker:
         if not self._pager.in_own_process:
             return
         self._pager.in_forward = False  # Ctrl-C skips after_forward.
+        name_the_peaks(self._pager, self._roots.values(), self._places)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with self._pager.exclusive():
             if after and not private.in_backward() and not all(map(_is_adopted, parameters)):
@@ -174,7 +184,8 @@ class Tracker:
                 self.adopter.adopt_buffer(buffer, self._partial_name(module, name))
 
     def on_submodule(self, submodule: nn.Module) -> None:
-        refuse_scripted(submodule)
+        if self.refuses_scripts:
+            refuse_scripted(submodule)
         with self._pager.exclusive():
             self.names_are_partial = True
             self.adopt(submodule, rename=False, spare_graphs=True)

@@ -62,6 +62,8 @@ _FACTORIES = _BLANK_FACTORIES | _names(
 _UNDECLARED_WRITES = _names("running_mean running_var")
 # Kernels that call other ops, which autocast would see, though it has no rule for the kernel itself.
 _AUTOCAST_INSIDE = _names("_transformer_encoder_layer_fwd _native_multi_head_attention _trilinear")
+# Other libraries whose schemas can be trusted. Their frozen weights would otherwise be written in each step.
+_DECLARE_THEIR_WRITES = _names("bitsandbytes quanto torchao")
 _POINT_TO_POINT = _names("send recv_ recv_any_source_")
 _OWN_ROUTES = {
     "cat": Route.CONCATENATE,
@@ -132,7 +134,7 @@ def facts_of(op: private.Op) -> OpFacts:
             name,
             route,
             arguments,
-            frozenset(arguments),
+            declared if namespace in _DECLARE_THEIR_WRITES else frozenset(arguments),
             private.kernel_of(op),
             point_to_point=name in _POINT_TO_POINT,
             must_be_awaited=namespace == "_c10d_functional" and bool(declared),

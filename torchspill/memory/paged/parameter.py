@@ -1,6 +1,7 @@
 """Paged parameters, and the hook that pages their gradients."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from torchspill.memory.paged.tensor import PagedTensor, wrap
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import lead_of
+
+# Those of its own that a paged tensor's would hide.
+_KEPT_BY_A_SUBCLASS = ("__torch_function__", "__copy__", "__deepcopy__")
 
 
 class PagedParameter(PagedTensor, nn.Parameter):  # type: ignore[misc]
@@ -58,7 +62,20 @@ def paged_class_for(cls: type[nn.Parameter]) -> type[PagedParameter]:
     """A user's subclass of Parameter keeps its methods."""
     if cls is nn.Parameter:
         return PagedParameter
-    return type(f"Paged{cls.__name__}", (PagedParameter, cls), {"ordinary_class": cls})
+    kept = {name: inspect.getattr_static(cls, name, None) for name in _KEPT_BY_A_SUBCLASS}
+    own = {
+        name: value for name, value in kept.items() if value is not inspect.getattr_static(nn.Parameter, name, None)
+    }
+    return type(f"Paged{cls.__name__}", (PagedParameter, cls), {"ordinary_class": cls, **own})
+
+
+def as_subclass(cls: type, values: Tensor, requires_grad: bool) -> Tensor | None:
+    """What other libraries' parameters are made by. None for a class that cannot be paged."""
+    if cls is not Tensor and not issubclass(cls, nn.Parameter | PagedTensor):
+        return None
+    paged = PagedTensor if cls is Tensor else cls if issubclass(cls, PagedTensor) else paged_class_for(cls)
+    with private.without_torch_function():
+        return private.as_class(paged, storage_of(values).shell(Layout.of(values)), requires_grad)  # type: ignore[no-any-return]
 
 
 def page_future_gradients(parameter: Tensor) -> None:

@@ -17,7 +17,7 @@ from torchspill.memory.paged.op_facts import Call
 from torchspill.memory.pager.pager import grain_for
 from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout, contiguous_strides
-from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES
+from torchspill.memory.stateful.storage import ALIGNMENT, SMALLEST_PAGED_BYTES, PagedStorage
 from torchspill.memory.tiers.sources import Converted, Joined, Source, Zeros
 
 # Each run of a joined source is a read of its own.
@@ -125,8 +125,9 @@ def _copy(target: Tensor, values: Tensor, cls: type[Tensor]) -> Tensor | None:
     if not isinstance(target, cls):
         return _copy_out(target, values)
     storage, layout = storage_of(target), Layout.of(target)
+    is_replaced = _is_all_of_a_weight(layout, storage)
     is_unused = storage.backing.is_unused and is_as_loaded(target)
-    if not (storage.pager is storage_of(values).pager and is_unused and layout.is_dense()):
+    if not (storage.pager is storage_of(values).pager and (is_unused or is_replaced) and layout.is_dense()):
         return None
     if target.shape != values.shape or layout.conj or layout.neg or storage is storage_of(values):
         return None
@@ -139,8 +140,27 @@ def _copy(target: Tensor, values: Tensor, cls: type[Tensor]) -> Tensor | None:
     if old.depth >= _DEEPEST:
         return None
     whole = Joined([old.part(0, start), source, old.part(stop, old.nbytes)])
-    storage.pager.give_source(storage, whole, _alignment_for(target.dtype))
+    storage.pager.give_source(storage, source if is_replaced else whole, _alignment_for(target.dtype))
+    if is_replaced:
+        storage.pager.note_write(storage)
     return target
+
+
+def _is_all_of_a_weight(layout: Layout, storage: PagedStorage) -> bool:
+    """As when a model is built with values of its own, and then loads its state."""
+    backing = storage.backing
+    if (
+        backing.label.kind is not Kind.PARAMETER
+        or backing.on_gpu
+        or backing.window
+        or backing.lead % ALIGNMENT
+    ):
+        return False
+    return (
+        layout.byte_range() == (0, storage.nbytes)
+        and storage.is_out_of_reach()
+        and not storage.last_deferred()
+    )
 
 
 def _copy_out(target: Tensor, values: Tensor) -> Tensor | None:

@@ -45,13 +45,13 @@ class FilePager(GpuPager):
         return storage
 
     def give_source(self, storage: PagedStorage, source: Source, alignment: int = 1) -> None:
-        """To one that is unused. Its address will be a multiple of ``alignment``."""
+        """In place of all that it had. Its address will be a multiple of ``alignment``."""
         lead, backing = source.phase(0), storage.backing
         if source.unit > backing.grain // _UNITS_IN_A_BLOCK > 0:
             units = _UNITS_IN_A_BLOCK if source.unit % PAGE else ceil_div(backing.grain, source.unit)
             backing.grain = min(round_up(units * source.unit, PAGE), self.block_bytes)
-        for block in storage.blocks:
-            self.ram.drop(block)
+        self.ram.free(backing, storage.blocks)
+        self._born_in_blocks.add(storage)
         self._cut_over(storage, SourceRegion(source, 0 if lead % alignment else lead))
 
     def _cut_over(self, storage: PagedStorage, region: SourceRegion) -> None:

@@ -41,7 +41,9 @@ class Peaks:
         # The same before any module ran: while the model was built or loaded.
         self.total_at_first = used
         self.earlier = self._systems_peak = systems_peak
-        self.unmanaged_by_module: dict[int, int] = {}
+        # The module that had most beside it that was not managed, and how much.
+        self.highest_module: int | None = None
+        self.unmanaged_there = 0
         self._most_managed = 0
 
     def note(self, used: int, managed: int, systems_peak: int | None, module: int | None) -> int:
@@ -53,8 +55,8 @@ class Peaks:
                 unmanaged = max(unmanaged, used - self._most_managed)
             self._most_managed = managed
         self.total = max(self.total, used)
-        if module is not None:
-            self.unmanaged_by_module[module] = max(self.unmanaged_by_module.get(module, 0), unmanaged)
-        elif not self.unmanaged_by_module:
+        if module is not None and unmanaged > self.unmanaged_there:
+            self.highest_module, self.unmanaged_there = module, unmanaged
+        elif module is None and self.highest_module is None:
             self.total_at_first = self.total
         return unmanaged

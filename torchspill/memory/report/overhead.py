@@ -1,5 +1,6 @@
 """Says what the memory beyond the budget was made of, and what would shrink each part."""
 
+import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -24,10 +25,25 @@ class Cause(NamedTuple):
 
 
 class Models(NamedTuple):
-    """Those that the manager has seen run, and which modules are its own."""
+    """What a manager knows of them."""
 
-    roots: Iterable[nn.Module]
     is_managed: Callable[[nn.Module], bool]
+    # By module: what a peak there is made of.
+    places: dict[int, Cause]
+    # The name and the bytes of each parameter that cannot be paged, and why.
+    unpaged: list[tuple[str, int, str]]
+
+
+def name_the_peaks(pager: Lender, roots: Iterable[nn.Module], places: dict[int, Cause]) -> None:
+    """While the models live: a report may be asked for after them."""
+    for peaks in (pager.allocator.peaks, *([] if pager.gpu is None else [pager.gpu.room.peaks])):
+        if (key := peaks.highest_module) is not None and key not in places:
+            found = (
+                (name, root) for root in list(roots) for name, each in root.named_modules() if id(each) == key
+            )
+            places[key] = next(
+                (_in_module(0, *each) for each in found), Cause(0, "the running layer", _FEWER_TOKENS)
+            )
 
 
 def causes_of(
@@ -93,24 +109,26 @@ def _passing(nbytes: int, at_rest: int, peaks: Peaks, models: Models) -> Cause:
     if peaks.total - peaks.total_at_first < _LEAST_SHARE_SEEN * nbytes:
         remedy = "build the model inside `with manager.init():`, or load it by torchspill.hf.from_pretrained"
         return Cause(nbytes, "the model, as it was built or loaded", remedy)
-    seen = peaks.unmanaged_by_module
-    key = max(seen, key=seen.__getitem__, default=None)
-    if key is not None and seen[key] - at_rest >= _LEAST_SHARE_SEEN * nbytes:
-        for root in models.roots:
-            for name, module in root.named_modules():
-                if id(module) == key:
-                    return _in_module(nbytes, name, root)
+    if (
+        peaks.highest_module in models.places
+        and peaks.unmanaged_there - at_rest >= _LEAST_SHARE_SEEN * nbytes
+    ):
+        return models.places[peaks.highest_module]._replace(nbytes=nbytes)
     return Cause(nbytes, "what ran outside the model, such as loading, saving or the loop's own code")
 
 
 def _in_module(nbytes: int, name: str, root: nn.Module) -> Cause:
     steps = name.split(".") if name else []
-    path = [root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps) + 1)]
+    by_name = dict(root.named_modules())
+    path = [by_name.get(".".join(steps[:depth]), root) for depth in range(len(steps) + 1)]
     if any(map(_holds_its_scores, path[1:] or path)):
         remedy = 'use scaled_dot_product_attention (attn_implementation="sdpa"): it holds no matrix of scores'
         return Cause(nbytes, "attention", remedy)
     owner = next((each for each in path if hasattr(type(each), "get_output_embeddings")), None)
-    head = _last_linear(root) if owner is None else owner.get_output_embeddings()  # type: ignore[operator]
+    head = _last_linear(root)
+    if owner is not None:
+        with contextlib.suppress(AttributeError, NotImplementedError):  # Not every model of transformers has one.
+            head = owner.get_output_embeddings()  # type: ignore[operator]
     is_at_the_end = any(each is head for each in path) or (head is not None and _is_a_loss(path[-1]))
     if is_at_the_end and not hasattr(owner, "_torchspill_wrapped_by"):
         call = (

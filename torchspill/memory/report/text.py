@@ -61,9 +61,22 @@ def format_report(stats: Stats, habits: Habits, pager: Lender, models: Models) -
         rows["schedule"] = "none is needed while everything fits"
     if stats.shared_bytes:
         rows["not paged"] = f"{format_size(stats.shared_bytes)}, shared with ordinary tensors or arrays"
-    lines = [*rows.items(), *(("weights", text) for text in _weights(pager.files))]
+    lines = [
+        *rows.items(),
+        *(("not paged", text) for text in _unpaged(models)),
+        *(("weights", text) for text in _weights(pager.files)),
+    ]
     lines += [("try", text) for text in dict.fromkeys([*remedies, *advice(stats, habits, pager)])]
     return "\n".join(["torchspill", *(f"  {name:<10}{text}" for name, text in lines)])
+
+
+def _unpaged(models: Models) -> Iterator[str]:
+    for reason in dict.fromkeys(why for *_, why in models.unpaged):
+        (first, *others), sizes = zip(
+            *((name, nbytes) for name, nbytes, why in models.unpaged if why == reason), strict=True
+        )
+        named = f"{first!r} and {len(others)} more" if others else repr(first)
+        yield f"{format_size(sum(sizes))} in {named}: {reason}"
 
 
 def _weights(files: Mapping[Path, str | None]) -> Iterator[str]:

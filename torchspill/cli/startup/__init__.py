@@ -1,0 +1,1 @@
+"""`torchspill run` puts this folder on the path of the programs that it starts."""
