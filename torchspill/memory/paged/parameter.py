@@ -64,7 +64,9 @@ def paged_class_for(cls: type[nn.Parameter]) -> type[PagedParameter]:
         return PagedParameter
     kept = {name: inspect.getattr_static(cls, name, None) for name in _KEPT_BY_A_SUBCLASS}
     own = {
-        name: value for name, value in kept.items() if value is not inspect.getattr_static(nn.Parameter, name, None)
+        name: value
+        for name, value in kept.items()
+        if value is not inspect.getattr_static(nn.Parameter, name, None)
     }
     return type(f"Paged{cls.__name__}", (PagedParameter, cls), {"ordinary_class": cls, **own})
 

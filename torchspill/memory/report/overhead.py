@@ -127,7 +127,9 @@ def _in_module(nbytes: int, name: str, root: nn.Module) -> Cause:
     owner = next((each for each in path if hasattr(type(each), "get_output_embeddings")), None)
     head = _last_linear(root)
     if owner is not None:
-        with contextlib.suppress(AttributeError, NotImplementedError):  # Not every model of transformers has one.
+        with contextlib.suppress(
+            AttributeError, NotImplementedError
+        ):  # Not every model of transformers has one.
             head = owner.get_output_embeddings()  # type: ignore[operator]
     is_at_the_end = any(each is head for each in path) or (head is not None and _is_a_loss(path[-1]))
     if is_at_the_end and not hasattr(owner, "_torchspill_wrapped_by"):
