@@ -23,6 +23,7 @@ from torchspill.memory.stateful.storage import PagedStorage, temporary_of
 #: A layer's product that does not fit in less is far likelier a mistyped budget than a giant layer.
 LEAST_BUDGET_FOR_A_PRODUCT = 16 * MIB
 _PRODUCTS = ("mm", "mv", "convolution", "convolution_backward")
+_LAID_OUT_UNLIKE_META = ("_fft_r2c", "nonzero_static")
 _aten = torch.ops.aten
 # What torch itself does to an empty tensor, for each of these.
 _FILLS: dict[str, Callable[..., Tensor]] = {
@@ -95,6 +96,8 @@ def _blank_result(call: Call, operands: Sequence[Operand]) -> Paged | None:
         return None
     if call.kwargs.get("device") not in (None, private.CPU) or call.kwargs.get("pin_memory"):
         return None
+    if not (is_a_copy or _has_a_known_layout(call)):
+        return None
     outline = call.with_tensors(
         lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
     )
@@ -106,6 +109,17 @@ def _blank_result(call: Call, operands: Sequence[Operand]) -> Paged | None:
         return None
     storage = source.pager.create(like.untyped_storage().nbytes(), temporary_of(source))
     return Paged(storage, Layout.of(like))
+
+
+def _has_a_known_layout(call: Call) -> bool:
+    """Of permuted operands, a meta kernel may lay the result out unlike the real one, which changes bits."""
+    tensors = [tensor for _, tensor in call.tensors() if tensor.dim()]
+    if torch.Tag.pointwise in call.facts.op.tags and len(tensors) == 1 and tensors[0] is call.args[0]:
+        return True
+    steps = (
+        [step for size, step in zip(t.shape, t.stride(), strict=True) if size > 1 and step] for t in tensors
+    )
+    return call.facts.name not in _LAID_OUT_UNLIKE_META and all(s == sorted(s, reverse=True) for s in steps)
 
 
 def filled(call: Call, source: PagedStorage) -> Tensor | None:

@@ -63,6 +63,7 @@ OPS = {
     "sin": torch.sin,
     "broadcast": lambda t: t * torch.arange(WIDTH),
     "transposed": lambda t: t.t().contiguous(),
+    "sin, transposed": lambda t: t.t().sin(),
     "ones_like": torch.ones_like,
     "full_like": lambda t: torch.full_like(t.t(), 3, dtype=torch.int16),
     "randn_like": torch.randn_like,
@@ -83,6 +84,20 @@ def test_ops_give_plains_bits_and_page_their_large_results(name):
     assert results[0][0].stride() == results[1][0].stride()
     assert_same_bits(*results)
     assert_paged_within_budget(manager)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda t: 2 ** t.t(),
+        lambda t: functional.pad(t.view(1, ROWS, 8, 8).permute(0, 3, 1, 2), (1, 1, 1, 1), "reflect"),
+        lambda t: torch.fft.rfft(t, dim=0),
+    ],
+)
+def test_a_result_is_laid_out_as_the_real_kernel_chooses(op):
+    plain = torch.randn(ROWS, WIDTH)
+    actual, expected = op(paged(torchspill.Manager("256KiB"), plain.clone())), op(plain)
+    assert_same_bits([actual, actual.stride()], [expected, expected.stride()])
 
 
 @pytest.mark.parametrize("shape", [(ROWS, WIDTH), (5000,), (2, 7, 8, 90), (999,)])
