@@ -118,7 +118,6 @@ class _Losses(torch.autograd.Function):
         return (totals - chosen)[:, 0].to(chosen.dtype, copy=True)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         labels, totals, *tensors = ctx.saved_tensors
 

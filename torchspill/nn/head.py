@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchspill.errors import TorchspillError
 from torchspill.quant.pieces import ordinary_copy
 
 ELEMENTS_OF_A_CHUNK = 1 << 22
@@ -83,6 +84,11 @@ class Head:
         self, wanted: Sequence[bool], slopes_of: Callable[[slice, Tensor], Tensor], size: int | None = None
     ) -> list[Tensor | None]:
         """Of ``tensors()``. ``slopes_of`` gives the gradient of a chunk, which it must not change."""
+        if torch.is_grad_enabled():  # once_differentiable would let a loss's second derivative be wrong.
+            raise TorchspillError(
+                "The chunked loss has no second derivative, so it cannot run under create_graph=True. "
+                "Compute the logits (call the model without labels=), and give them to F.cross_entropy."
+            )
         tensors: list[Any] = self.tensors()
         totals: list[Any] = [None] * len(tensors)
         places = list(itertools.compress(range(len(tensors)), wanted))

@@ -147,7 +147,6 @@ class _FromTheHead(torch.autograd.Function):
         return _new(matrix, shape, dtype, False)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.origin.check()
         slopes = grad.reshape(ctx.head.shape)

@@ -165,6 +165,14 @@ def test_a_hook_that_would_miss_the_loss_is_refused():
         use_chunked_loss(model_of())(input_ids=TOKENS, labels=LABELS).logits.retain_grad()
 
 
+@pytest.mark.parametrize("name", ["loss", "logits"])
+def test_a_second_derivative_is_refused(name):
+    model = use_chunked_loss(model_of())
+    value = model(input_ids=TOKENS, labels=LABELS)[name].sum()
+    with pytest.raises(torchspill.TorchspillError, match="no second derivative"):
+        torch.autograd.grad(value, model.lm_head.weight, create_graph=True)
+
+
 def test_without_labels_nothing_changes():
     model = use_chunked_loss(use_chunked_loss(model_of()))
     model(input_ids=TOKENS, labels=LABELS)
