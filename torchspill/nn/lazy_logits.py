@@ -82,7 +82,7 @@ class LazyLogits(Tensor):
         dtype = hidden.dtype if hidden.dtype is torch.float64 else head.casts[0] or hidden.dtype
         shape = (*hidden.shape[:-1], len(weight))
         logits: LazyLogits = _FromTheHead.apply(_Matrix(head, [Origin(head)]), shape, dtype, *head.tensors())
-        logits._follows_its_head = True
+        logits._follows_its_head = logits.requires_grad
         return logits
 
     @property
@@ -260,7 +260,8 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     )
     if not trial.is_floating_point():
         return None
-    follows = all(each._follows_its_head or not each.requires_grad for each in operands)
+    # Without a graph it may yet be made a leaf, whose gradient the loss must not pass by.
+    follows = {each._follows_its_head for each in operands if each.requires_grad} == {True}
     matrix = _Matrix(head, [origin for each in operands for origin in each.origins])
     return _new(matrix, first.shape, trial.dtype, follows)
 

@@ -136,6 +136,16 @@ def test_the_logits_act_as_a_tensor(name):
     )
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_logits_that_are_made_a_leaf_get_their_gradient(frozen):
+    def gradient(model):
+        logits = model.requires_grad_(not frozen)(input_ids=TOKENS, labels=LABELS).logits
+        leaf = (logits if frozen else logits.detach() / 2).requires_grad_()
+        return torch.autograd.grad(functional.cross_entropy(leaf[0], TOKENS[0]), leaf)
+
+    torch.testing.assert_close(gradient(use_chunked_loss(model_of())), gradient(model_of()))
+
+
 def test_the_logits_can_be_printed_and_stored():
     models = use_chunked_loss(model_of()), model_of()
     with torch.inference_mode():
