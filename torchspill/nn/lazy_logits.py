@@ -27,6 +27,7 @@ _BEST_OF_EACH_ROW = (_aten.argmax.default, _aten.max.dim)
 _READ_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__format__)
 _COPY_THE_OBJECT = (Tensor.__reduce_ex__, Tensor.__deepcopy__)
 _KEEP_AN_ADDRESS = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _ROWS_SAMPLED = 8
 
 
@@ -104,6 +105,11 @@ class LazyLogits(Tensor):
                 raise TorchspillError(
                     f"Under use_chunked_loss the loss gives the logits no gradient, so {func.__name__} would "
                     "not see it. Call the model without labels=, and compute the loss from its logits."
+                )
+            elif func == _SET_DATA:
+                raise TorchspillError(
+                    "Under use_chunked_loss the logits are computed when they are read, so their .data cannot "
+                    "be replaced. Write to it, as logits.data.copy_(values) does."
                 )
             elif func in _KEEP_AN_ADDRESS:
                 args = (_keep_values(args[0], func.__name__), *args[1:])
@@ -266,7 +272,7 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     return _new(matrix, first.shape, trial.dtype, follows)
 
 
-def _is_for_each_word(logits: Any, other: Any, *rest: Any) -> bool:
+def _is_for_each_word(logits: Any, other: Any = None, *rest: Any) -> bool:
     """A bias or a scale that is kept outside the head, as BART's is."""
     if (
         rest

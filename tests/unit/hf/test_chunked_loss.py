@@ -123,6 +123,7 @@ USES = {
     "partly detached": lambda logits: functional.cross_entropy((logits - logits.detach() / 2)[0], TOKENS[0]),
     "a custom backward": lambda logits: functional.cross_entropy(Reversed.apply(logits)[0], TOKENS[0]),
     "written": written,
+    "by keyword": lambda logits: logits.mul(other=2),
 }
 
 
@@ -173,6 +174,14 @@ def test_logits_are_refused_once_the_head_has_changed(how):
 def test_a_hook_that_would_miss_the_loss_is_refused():
     with pytest.raises(torchspill.TorchspillError, match="retain_grad would not see"):
         use_chunked_loss(model_of())(input_ids=TOKENS, labels=LABELS).logits.retain_grad()
+
+
+def test_their_data_can_be_written_but_not_replaced():
+    logits = use_chunked_loss(model_of())(input_ids=TOKENS, labels=LABELS).logits
+    with pytest.raises(torchspill.TorchspillError, match="copy_"):
+        logits.data = torch.zeros(logits.shape)
+    logits.data.copy_(torch.zeros(logits.shape))
+    assert not logits.any()
 
 
 @pytest.mark.parametrize("name", ["loss", "logits"])
