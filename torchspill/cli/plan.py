@@ -127,13 +127,16 @@ def _times(
 ) -> list[tuple[str, str]]:
     rows, on_disk, on_link = [], step.traffic(sum(limits)), step.traffic(limits[0], from_files=False)
     compute, moving, crossing = _compute_seconds(step, machine, on_disk, on_link), [0.0, 0.0], [0.0, 0.0]
+    growing = [0.0, 0.0]  # The seconds to move the activations, which more tokens do not hide.
     if machine.gpu is not None and any(each.read for each in on_link):
+        growing = [step.trace.saved / (machine.link * 1e9)] * 2
         rows.append(("link", "up {}, down {} a step".format(*_totals(on_link))))
         crossing = [max(each) / (machine.link * 1e9) for each in on_link]  # Both ways at once.
     if any(each.read for each in on_disk):
         rows.append(("traffic", "read {}, written {} a step".format(*_totals(on_disk))))
         speed, share = speeds.disk_beside_compute(*disk)
         moving = [each.read / speed.reads + each.written / speed.writes for each in on_disk]
+        growing = list(map(max, growing, (step.trace.saved / speed.writes, step.trace.saved / speed.reads)))
         if machine.tflops is None:
             compute = [seconds + share * lost for seconds, lost in zip(compute, moving, strict=True)]
     passes = list(map(_Pass, compute, moving, crossing))
@@ -146,10 +149,18 @@ def _times(
     )
     if beside:
         slowest, slowed = "disk" if sums.disk >= sums.link else "link", whole / sums.compute
-        enough = ceil_div(int(tokens * max(max(each) / each.compute for each in passes)), 64) * 64
-        behind = f"will not keep up: a step takes {_figure(slowed)} times its compute. Try {enough:,} tokens"
+        remedy = _remedy(tokens, passes, growing)
+        behind = f"will not keep up: a step takes {_figure(slowed)} times its compute. {remedy}"
         rows.append(("verdict", f"this {slowest} {'will keep up' if slowed < 1.05 else behind}"))
     return rows
+
+
+def _remedy(tokens: int, passes: list[_Pass], growing: list[float]) -> str:
+    pairs = list(zip(passes, growing, strict=True))
+    if any(seconds >= each.compute for each, seconds in pairs):
+        return "More tokens would not help: try --checkpointing, or a larger budget"
+    factor = max((max(each) - seconds) / (each.compute - seconds) for each, seconds in pairs)
+    return f"Try {ceil_div(int(tokens * factor), 64) * 64:,} tokens"
 
 
 def _compute_seconds(

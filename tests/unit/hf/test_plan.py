@@ -106,3 +106,23 @@ def test_the_command(tmp_path, capsys, monkeypatch):
         (plan(model=tmp_path / "resnet.json"), "Cannot build a language model"),
     ):
         assert status == 1 and re.search(problem, said)
+
+
+@pytest.fixture
+def said(tmp_path, capsys, monkeypatch):
+    inside.shorten_the_plans_measurements(monkeypatch)
+
+    def plan(options, **changes):
+        config = SIZES | {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 2048} | changes
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        main(["plan", str(tmp_path), *options.split()])
+        return "".join(capsys.readouterr())
+
+    return plan
+
+
+def test_more_tokens_are_advised_only_where_they_help(said):
+    gpu = "--gpu 8GiB --budget 4MiB --ram 1GiB --tflops 1e-3 --tokens"
+    enough = re.search(r"Try ([\d,]+) tokens", said(f"{gpu} 8 --link 0.025"))[1].replace(",", "")
+    assert "will keep up" in said(f"{gpu} {enough} --link 0.025")
+    assert "More tokens would not help" in said(f"{gpu} 8 --link 0.001")
