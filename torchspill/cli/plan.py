@@ -110,9 +110,9 @@ def plan(recipe: Recipe, machine: Machine) -> bool:
 
 def _check(recipe: Recipe, machine: Machine) -> None:
     numbers = recipe.tokens, recipe.batch, recipe.lora, machine.tflops, machine.link
-    if not all(number is None or 0 < number < 1e9 for number in numbers):
+    if not all(number is None or 1e-9 < number < 1e9 for number in numbers):
         raise OptionError(
-            "--tokens, --batch, --lora, --tflops and --link must be positive numbers, under 1e9."
+            "--tokens, --batch, --lora, --tflops and --link must be positive numbers, from 1e-9 to 1e9."
         )
     if machine.gpu is None and machine.ram is not None:
         raise OptionError("--ram is the host's budget beside --gpu. Without a GPU, give it as --budget.")

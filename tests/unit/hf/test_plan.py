@@ -126,3 +126,11 @@ def test_more_tokens_are_advised_only_where_they_help(said):
     enough = re.search(r"Try ([\d,]+) tokens", said(f"{gpu} 8 --link 0.025"))[1].replace(",", "")
     assert "will keep up" in said(f"{gpu} {enough} --link 0.025")
     assert "More tokens would not help" in said(f"{gpu} 8 --link 0.001")
+
+
+def test_odd_options_are_planned_or_their_cause_is_named(said):
+    assert "of LoRA" in said("--tflops 1 --lora 4 --lora-targets all-linear")
+    assert "rough" not in said("--tflops 1 --lora 4 --lora-targets lm_head --chunked-loss")
+    assert "LlamaMLP is not supported" in said("--lora 4 --lora-targets mlp")
+    assert "floating" in said("", dtype="int8")
+    assert "must be positive" in said("--tflops 1e-320")

@@ -138,13 +138,15 @@ def _build(config: Any, dtype: torch.dtype) -> Any:
     else:  # One half of an encoder and a decoder is not the model.
         kinds = ["Seq2SeqLM"] if config.is_encoder_decoder else ["ImageTextToText", "CausalLM", "MaskedLM"]
         builders = [getattr(transformers, f"AutoModelFor{kind}").from_config for kind in kinds]
+    failure = ""
     for build in builders:
         try:
             with torch.device("meta"):
                 model = build(copy.deepcopy(config), dtype=dtype)
             break
         except Exception as error:
-            failure = first_line(error)
+            if not failure or failure.startswith("Unrecognized configuration class"):
+                failure = first_line(error)
     else:
         raise FormatError(
             f"Cannot build a language model of type {config.model_type!r}: {failure} {_BY_HAND}"
@@ -165,9 +167,11 @@ def _packed_bytes(weight: Tensor, format: str, group_size: int) -> int:
 
 def _with_lora(base: Any, recipe: Recipe) -> Any:
     peft = require("peft", "--lora")
-    targets = list(recipe.lora_targets) or "all-linear"
+    targets = "all-linear" if recipe.lora_targets in ((), ("all-linear",)) else list(recipe.lora_targets)
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             return peft.get_peft_model(base, peft.LoraConfig(r=recipe.lora, target_modules=targets))
     except ValueError as error:
-        raise OptionError(f"Cannot add LoRA: {first_line(error)} Check --lora-targets.") from error
+        # PEFT prints the whole of a module that it cannot adapt.
+        cause = first_line(ValueError(re.sub(r"\(\n.*?\n\)", "", str(error), flags=re.DOTALL)))
+        raise OptionError(f"Cannot add LoRA: {cause} Check --lora-targets.") from error

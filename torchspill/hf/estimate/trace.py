@@ -174,7 +174,7 @@ class _Tracer:
             self.trace.running_layer, self._alive + _CHUNKS_ALIVE * chunk + 3 * hidden.nbytes
         )
         self.trace.share_read[key] = 1
-        return hidden.square().sum()
+        return hidden.square().sum().requires_grad_()  # Only the head may be trained.
 
     def pack(self, tensor: Tensor) -> Tensor | Layout:
         storage = tensor.untyped_storage()
