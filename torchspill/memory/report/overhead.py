@@ -97,7 +97,7 @@ def _unmanaged_storages(tensors: Iterable[Tensor], device: torch.device) -> dict
             storage = storage_of(tensor)
             if storage.is_shared() and storage.ordinary is not None and storage.device == device:
                 sizes[private.storage_id(storage.ordinary)] = storage.nbytes
-        elif private.is_ordinary(tensor) and tensor.device == device:
+        elif not nn.parameter.is_lazy(tensor) and private.is_ordinary(tensor) and tensor.device == device:
             real = private.own_storage(tensor)
             if not hasattr(real, "paged"):
                 sizes[private.storage_id(real)] = real.nbytes()

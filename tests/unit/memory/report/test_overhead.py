@@ -1,6 +1,9 @@
 """The report's peak is the operating system's, and it names what made it. Each case is a forked process."""
 
 import pytest
+from torch import nn
+
+import torchspill
 
 from support import MIB, python, result_of
 
@@ -98,3 +101,8 @@ def test_the_peak_is_true_and_its_cause_is_named():
         assert build == "chunked" or not any(remedy in report for remedy in others), f"{case}: {report}"
     assert "use_chunked_loss" not in results["chunked in 16MiB"][2]
     assert results["chunked in 16MiB"][0] < results["logits in 16MiB"][0] - 64 * MIB
+
+
+def test_a_lazy_module_elsewhere_does_not_stop_the_report():
+    _unbuilt = nn.LazyBatchNorm1d()
+    assert "overhead" in torchspill.manage(nn.Linear(8, 8), "1MiB").report()
