@@ -108,8 +108,8 @@ class LazyLogits(Tensor):
                 )
             elif func == _SET_DATA:
                 raise TorchspillError(
-                    "Under use_chunked_loss the logits are computed when they are read, so their .data cannot "
-                    "be replaced. Write to it, as logits.data.copy_(values) does."
+                    "Under use_chunked_loss the logits are computed when they are read, so their .data "
+                    "cannot be replaced. Write to it, as logits.data.copy_(values) does."
                 )
             elif func in _KEEP_AN_ADDRESS:
                 args = (_keep_values(args[0], func.__name__), *args[1:])
