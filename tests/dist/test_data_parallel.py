@@ -1,4 +1,4 @@
-"""FSDP2 and DDP give the same bits with torchspill as without. Ranks are slow to start, so tests loop."""
+"""FSDP2 and DDP give the same bits with torchspill as without. Tests loop, further with THOROUGH set."""
 
 import contextlib
 import copy
@@ -91,7 +91,7 @@ class TestFullyShard(DistributedTest):
     world_size = (2, 3) if THOROUGH else 2
 
     def test_it_matches(self):
-        for order in ("before", "after", "init"):
+        for order in ("before", "after", "init") if THOROUGH else ("init",):
             model, optimizer, _ = assert_matches(shard, order, program=with_evaluation_and_an_average)
             weight = model.blocks[0].up.weight
             assert is_paged(weight.to_local()) and is_paged(optimizer.state[weight]["exp_avg"].to_local())
@@ -101,14 +101,16 @@ class TestFullyShard(DistributedTest):
         assert_matches(mixed, "after", steps=2, backward_calls=3, sync=False)
         if dist.get_world_size() == 3:
             return
+        assert_matches(checkpointed, "before", steps=2)
+        self.check_quantized_weights()
+        if not THOROUGH:
+            return
         assert_matches(mixed, "before", torch.optim.AdamW, backward_calls=2, set_to_none=False)
         assert_matches(shard, "after", functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, foreach=True))
         assert_matches(functools.partial(shard, reshard_after_forward=False), "after", autocast=True)
-        assert_matches(checkpointed, "before")
         assert_matches(
             lambda model: fully_shard(nn.Sequential(model)), "before", backward_calls=2, sync=False
         )
-        self.check_quantized_weights()
         replicas = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("replicate", "shard"))
         assert_matches(functools.partial(shard, mesh=replicas), "after")
 
@@ -171,11 +173,13 @@ class TestDistributedDataParallel(DistributedTest):
     world_size = (2, 3) if THOROUGH else 2
 
     def test_it_matches(self):
-        for order in ("before", "after", "init"):
+        for order in ("before", "after", "init") if THOROUGH else ("after",):
             assert_matches(DistributedDataParallel, order, backward_calls=2, sync=False)
         assert_matches(DistributedDataParallel, "within")
         assert_matches(DistributedDataParallel, "before", torch.optim.AdamW, autocast=True)
-        for option in ("gradient_as_bucket_view", "find_unused_parameters", "static_graph"):
+        for option in ("gradient_as_bucket_view", "find_unused_parameters", "static_graph")[
+            : 3 if THOROUGH else 1
+        ]:
             spread = functools.partial(DistributedDataParallel, bucket_cap_mb=0.05, **{option: True})
             assert_matches(spread, "after", set_to_none=option != "gradient_as_bucket_view")
 

@@ -407,4 +407,4 @@ def read_in_place(manager, path):
 
 
 def pretend_file_system(patch, kind):
-    patch.setattr(weights, "file_system_of", lambda path: kind)
+    patch.setattr("torchspill.memory.attach.weight_files.file_system_of", lambda path: kind)

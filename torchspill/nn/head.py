@@ -6,7 +6,7 @@ It goes through each weight by rows, so that a paged weight and its gradient nee
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -84,11 +84,11 @@ class Head:
         self, wanted: Sequence[bool], slopes_of: Callable[[slice, Tensor], Tensor], size: int | None = None
     ) -> list[Tensor | None]:
         """Of ``tensors()``. ``slopes_of`` gives the gradient of a chunk, which it must not change."""
-        if torch.is_grad_enabled():  # once_differentiable would let a loss's second derivative be wrong.
-            raise TorchspillError(
-                "The chunked loss has no second derivative, so it cannot run under create_graph=True. "
-                "Compute the logits (call the model without labels=), and give them to F.cross_entropy."
-            )
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                found = self.gradients(wanted, slopes_of, size)
+            leads = list(itertools.compress(self.tensors(), wanted))
+            return [None if each is None else _FirstDerivative.apply(each, *leads) for each in found]
         tensors: list[Any] = self.tensors()
         totals: list[Any] = [None] * len(tensors)
         places = list(itertools.compress(range(len(tensors)), wanted))
@@ -117,6 +117,21 @@ class Head:
             with torch.set_grad_enabled(any(wanted)), torch.autocast(device, enabled=False):
                 logits = self.finish(*map(_multiplied, self.over(inputs).products, self.casts))
             yield columns, inputs, logits
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """``once_differentiable`` refuses only if the loss's own gradient has a graph, which it seldom has."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *_: Tensor) -> Tensor:
+        return gradient
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise TorchspillError(
+            "The chunked loss has no second derivative. Compute the logits (call the model without labels=), "
+            "and give them to F.cross_entropy."
+        )
 
 
 def words_in_a_chunk(height: int) -> int:

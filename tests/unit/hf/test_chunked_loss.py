@@ -188,8 +188,9 @@ def test_their_data_can_be_written_but_not_replaced():
 def test_a_second_derivative_is_refused(name):
     model = use_chunked_loss(model_of())
     value = model(input_ids=TOKENS, labels=LABELS)[name].sum()
+    (slope,) = torch.autograd.grad(value, model.lm_head.weight, create_graph=True)
     with pytest.raises(torchspill.TorchspillError, match="no second derivative"):
-        torch.autograd.grad(value, model.lm_head.weight, create_graph=True)
+        torch.autograd.grad(slope.square().sum(), model.lm_head.weight)
 
 
 def test_without_labels_nothing_changes():

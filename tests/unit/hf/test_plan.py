@@ -68,7 +68,7 @@ def test_the_least_budget_works_and_little_less_does(family, tmp_path):
 
 def test_the_command(tmp_path, capsys, monkeypatch):
     inside.shorten_the_plans_measurements(monkeypatch)
-    Language("llama", **SIZES).net.config.save_pretrained(tmp_path)
+    Language("llama", **SIZES | {"num_hidden_layers": 1}).net.config.save_pretrained(tmp_path)
 
     state = estimate_step(Recipe(model=str(tmp_path), tokens=1024), MIB).state
 

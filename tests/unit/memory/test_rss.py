@@ -42,7 +42,7 @@ DEPTH = """
         ("adamw", True),
     ],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_rss_does_not_grow_with_depth(optimizer, autocast):
     processes = [python(PRELUDE + DEPTH, optimizer, autocast, depth) for depth in (24, 120)]
     (shallow, _), (deep, bytes_read) = map(result_of, processes)

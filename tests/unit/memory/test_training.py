@@ -20,7 +20,7 @@ every_model = pytest.mark.parametrize("name", MODELS)
 
 @every_model
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(10)
 def test_models_and_optimizers(name, optimizer):
     assert_matches(MODELS[name], partial(train, optimizers=optimizer))
 
@@ -43,7 +43,7 @@ def test_bfloat16_weights(name, optimizer):
 @pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "t5"])
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_gradient_checkpointing(family, reentrant):
     def build():
         model = Language(family)
@@ -53,8 +53,8 @@ def test_gradient_checkpointing(family, reentrant):
     assert_matches(build)
 
 
-@pytest.mark.parametrize("calls", [1, 3, 7])
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("calls", [3, 1, 7])
+@pytest.mark.sampled(3)
 def test_accumulation(calls):
     assert_matches(MODELS["llama"], partial(train, backward_calls=calls))
 

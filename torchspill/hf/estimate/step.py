@@ -11,7 +11,7 @@ from torchspill._sizes import ceil_div, round_up
 from torchspill.errors import OptionError
 from torchspill.hf.estimate.outline import Outline, Recipe, first_line, outline_of
 from torchspill.hf.estimate.trace import MANY_ROWS, Trace, trace
-from torchspill.memory.paged.oversized import LEAST_BUDGET_FOR_A_PRODUCT
+from torchspill.memory.pager.pager import LEAST_BUDGET_FOR_A_PRODUCT
 
 
 class Traffic(NamedTuple):

@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 
 from torchspill import _torch as private
-from torchspill._sizes import MIB, format_size
+from torchspill._sizes import format_size
 from torchspill.errors import BudgetError
 from torchspill.memory.paged import kernels
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.op_facts import Call, Route, facts_of, out_variant
+from torchspill.memory.pager.pager import LEAST_BUDGET_FOR_A_PRODUCT
 from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage, temporary_of
 
-#: A layer's product that does not fit in less is far likelier a mistyped budget than a giant layer.
-LEAST_BUDGET_FOR_A_PRODUCT = 16 * MIB
 _PRODUCTS = ("mm", "mv", "convolution", "convolution_backward")
 _LAID_OUT_UNLIKE_META = ("_fft_r2c", "nonzero_static")
 _aten = torch.ops.aten

@@ -38,6 +38,8 @@ from torchspill.memory.stateful.blocks import Backing, Block, Kind, Label, Mode,
 from torchspill.memory.stateful.storage import PagedStorage, empty_storage, lead_of
 from torchspill.memory.tiers.disk import DiskTier
 
+#: In less, a product that does not fit is refused: a mistyped budget is far likelier than a giant layer.
+LEAST_BUDGET_FOR_A_PRODUCT = 16 * MIB
 _LARGEST_BLOCK = 64 * MIB
 # A slice of a fused optimizer step may straddle two blocks in each of five tensors.
 _BLOCKS_IN_A_BUDGET = 16
@@ -367,8 +369,9 @@ class Pager:
         try:
             return self.leases.take(op, spans)
         except BudgetError as error:
-            is_hopeless = (error.least_budget or 0) > max(map(self.limit_on, self.in_place))
-            if is_hopeless or not any(in_place.nbytes for in_place in self.in_place.values()):
+            needed = error.least_budget or 0
+            is_for_windows = self.gpu is None and LEAST_BUDGET_FOR_A_PRODUCT <= self.ram.limit < needed
+            if is_for_windows or not any(in_place.nbytes for in_place in self.in_place.values()):
                 raise
         self.move_everything()
         return self.leases.take(op, spans)

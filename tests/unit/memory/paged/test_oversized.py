@@ -39,6 +39,7 @@ class Table(nn.Embedding):
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.sampled(2)
 def test_a_table_trains_with_plains_bits(name):
     _, manager = assert_matches(lambda: Table(LOOKUPS[name]), lambda m: train(m, steps=2), budget="256KiB")
     assert "on the gradient of 'weight' did not fit" in manager.report() or name == "renormed"
