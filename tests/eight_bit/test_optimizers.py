@@ -25,12 +25,16 @@ def test_bitsandbytes_matches_and_its_state_is_paged():
     assert moment.dtype == torch.uint8 and is_paged(moment)
 
 
-def test_torchao_matches_when_it_does_not_compile():
+def test_torchao_matches_when_it_does_not_compile_and_its_state_is_paged():
+    optimizers = []
+
     def program(model):
-        return train(model, [AdamW8bit(model.parameters())])
+        optimizers.append(AdamW8bit(model.parameters()))
+        return train(model, optimizers[-1:])
 
     with torch.compiler.set_stance("force_eager"):
         model, _ = assert_matches(lambda: MLP(128, 4), program, "256KiB")
+    assert is_paged(optimizers[-1].state[model[0].weight]["exp_avg"].codes)
     with pytest.raises(torchspill.TorchspillError, match="force_eager"):
         program(model)
 
