@@ -12,10 +12,11 @@ import mmap
 import os
 import re
 import sys
+import threading
 import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -35,16 +36,20 @@ from torchspill.memory.stateful.blocks import Kind, Label
 from torchspill.memory.stateful.layout import Layout
 from torchspill.memory.stateful.storage import PagedStorage
 
-_NAME_IN_A_STATE = re.compile(r"\.(weight|bias)$|\.\d+\.|^param_groups$")
+# In a pickle, one of three opcodes follows a name, and a whole model shows by what rebuilds its parameters.
+_NAME_IN_A_STATE = re.compile(
+    r"(\.weight|\.bias|param_groups)($|[qr\x94])|(layer|block|expert)s?\.\d+\.|_rebuild_parameter"
+)
 # Less is a step count or a generator's state, which is read by its address.
 _SMALLEST_PAGED = 16 * KIB
 _SMALLEST_PICKLE = 256 * KIB
 _BYTES_COPIED_AT_ONCE = 4 * MIB
-_DEEPEST_STATE = 4
 
 # The pager, and its ``in_place``.
 _chosen: ContextVar[tuple[Lender | None, bool | None] | None] = ContextVar("chosen", default=None)
 _for_the_rest: list[Callable[[], Lender | None]] = []
+# A load knows its mapping only as the one that is new.
+_one_pickle_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -163,22 +168,28 @@ class _Slice:
 def _load_pickle(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
     """Its tensors are copied, since ``torch.save`` would write over the file."""
     path = _path_to_map(f)
-    if path is None or torch.serialization.get_default_mmap_options() != mmap.MAP_PRIVATE:
+    if (
+        path is None
+        or torch.serialization.get_default_mmap_options() != mmap.MAP_PRIVATE
+        or not _pickles_a_state(path)
+        or (pager := _pager()) is None
+    ):
         return original(f, *args, **kwargs)
-    before, inode = set(_libc.mappings()), path.stat().st_ino
+    inode, generator = path.stat().st_ino, torch.get_rng_state()
 
-    def mappings() -> list[_libc.Mapping]:
-        return [each for each in _libc.mappings() if each.inode == inode and each not in before]
+    def mappings() -> set[_libc.Mapping]:
+        return {each for each in _libc.mappings() if each.inode == inode}
 
-    with contextlib.suppress(OSError):  # Some file systems cannot map.
+    with _one_pickle_at_a_time, contextlib.suppress(OSError):  # Some file systems cannot map.
+        before = mappings()
         loaded = original(path, *args, **kwargs | {"mmap": True})
-        if _holds_a_state(loaded, _DEEPEST_STATE) and (pager := _pager()) is not None:
-            for mapping in mappings():
-                _copy_out_of(mapping, pager, path.name)
-            gc.collect()  # torch.load leaves its storages in a cycle.
-            if not mappings():  # Otherwise something that is no tensor would follow the file.
-                return loaded
+        for mapping in (found := mappings() - before):
+            _copy_out_of(mapping, pager, path.name)
+        gc.collect()  # torch.load leaves its storages in a cycle.
+        if found and found.isdisjoint(mappings()):  # Otherwise something may still follow the file.
+            return loaded
         del loaded
+    torch.set_rng_state(generator)  # Unpickling may have built a module.
     return original(f, *args, **kwargs)
 
 
@@ -194,11 +205,14 @@ def _path_to_map(file: Any) -> Path | None:
     return None
 
 
-def _holds_a_state(value: Any, depth: int) -> bool:
-    if isinstance(value, Mapping) and _names_a_state(value):
-        return True
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return depth > 0 and any(_holds_a_state(part, depth - 1) for part in parts)
+def _pickles_a_state(path: Path) -> bool:
+    """By its text, since unpickling runs the program's code, which should run once."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.filename.endswith("/data.pkl"):
+                del entry.CRC  # torch can be told to write none.
+                return _names_a_state([archive.read(entry).decode("latin-1")])
+    return False
 
 
 def _copy_out_of(mapping: _libc.Mapping, pager: Lender, name: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
 import gguf
@@ -140,8 +141,40 @@ def test_a_pickle_is_copied_with_its_ties_and_may_be_written_over(tmp_path):
     assert_paged_within_budget(manager)
 
 
+class Draws:
+    """Unpickling it draws a random number, as building a module does."""
+
+    def __reduce__(self):
+        return torch.rand, (1,)
+
+
+@pytest.mark.parametrize("name", ["rows", "0.weight"])
+def test_a_pickle_leaves_the_generator_as_it_does_unpaged(name, tmp_path):
+    torch.save([{name: torch.ones(512, 256)}, torch.eye(3).to_sparse(), Draws()], path := tmp_path / "a.pt")
+    results = []
+    for manager in (None, torchspill.Manager("256KiB")):
+        torch.manual_seed(0)
+        with inside(manager):
+            results.append([torch.load(path, weights_only=False)[2], torch.rand(1)])
+    assert_same_bits(*results)
+
+
+def test_threads_load_one_pickled_model_at_once(tmp_path):
+    torch.save(plain := nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), path := tmp_path / "a.pt")
+    manager = torchspill.Manager("512KiB")
+
+    def load(_):
+        with manager.init():
+            return torch.load(path, weights_only=False)
+
+    with ThreadPoolExecutor(3) as pool:
+        for model in list(pool.map(load, range(3))):
+            assert is_paged(model[0].weight)
+            assert_same_bits(model.state_dict(), plain.state_dict())
+
+
 def test_data_and_whatever_is_read_outside_stay_ordinary(tmp_path):
-    for name in ("latents", "0.weight"):
+    for name in ("clip.7.latents", "0.weight"):
         save_file({name: torch.ones(512, 256)}, tmp_path / f"{name}.safetensors")
         torch.save({name: torch.ones(512, 256)}, tmp_path / f"{name}.pt")
 
@@ -158,7 +191,7 @@ def test_data_and_whatever_is_read_outside_stay_ordinary(tmp_path):
         return list(map(is_paged, found))
 
     with torchspill.Manager("256KiB").init():
-        assert read("latents") == [False] * 3 and read("0.weight") == [True] * 3
+        assert read("clip.7.latents") == [False] * 3 and read("0.weight") == [True] * 3
     assert read("0.weight") == [False] * 3
 
 
