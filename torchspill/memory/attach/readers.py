@@ -5,6 +5,7 @@ GGUF. What they then do to a paged tensor (casts, joins, assignment) moves nothi
 names of a model's or an optimizer's state is taken: data must stay ordinary, for a DataLoader's workers.
 """
 
+import abc
 import contextlib
 import functools
 import gc
@@ -92,13 +93,22 @@ def _install() -> None:
                 is_asked = _for_the_rest if (chosen := _chosen.get()) is None else chosen[0]
                 return reader(original, *args, **kwargs) if is_asked else original(*args, **kwargs)
 
-            replace_everywhere(original, read)
+            replace_everywhere(original, _as_class(read, original) if isinstance(original, type) else read)
 
         when_imported(module, replace)
 
     around("torch", "load", _load_pickle)
     around("safetensors", "safe_open", _open_safetensors)
     around("diffusers.models.model_loading_utils", "load_gguf_checkpoint", _load_gguf_for_diffusers)
+
+
+def _as_class(read: Callable[..., Any], original: type) -> type:
+    """For ``isinstance``, and for annotations such as ``safe_open | None``."""
+    members = {"__new__": lambda _, *args, **kwargs: read(*args, **kwargs), "__doc__": original.__doc__}
+    cls = abc.ABCMeta(original.__name__, (), members)
+    cls.register(original)
+    cls.register(_Safetensors)
+    return cls
 
 
 def _names_a_state(names: Any) -> bool:

@@ -182,6 +182,7 @@ def test_data_and_whatever_is_read_outside_stay_ordinary(tmp_path):
         import safetensors.torch
 
         with safetensors.safe_open(tmp_path / f"{name}.safetensors", "pt") as file:
+            assert isinstance(file, safetensors.safe_open | None)
             found = [
                 file.get_slice(name)[8:],
                 file.get_tensor(name),
