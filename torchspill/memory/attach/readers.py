@@ -169,7 +169,7 @@ class _Slice:
     def __getitem__(self, index: Any) -> Tensor:
         whole = self._read()
         part = whole[index]
-        return whole if part.shape == whole.shape else part.clone(memory_format=torch.contiguous_format)
+        return whole if part.shape == whole.shape else part  # Strides decide a kernel's bits.
 
 
 # --- torch.load ---

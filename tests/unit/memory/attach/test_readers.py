@@ -173,6 +173,18 @@ def test_threads_load_one_pickled_model_at_once(tmp_path):
             assert_same_bits(model.state_dict(), plain.state_dict())
 
 
+def test_a_slice_has_its_plain_strides(tmp_path):
+    import safetensors
+
+    save_file({"0.weight": torch.randn(512, 256)}, path := tmp_path / "a.safetensors")
+    parts = []
+    for manager in (None, torchspill.Manager("256KiB")):
+        with inside(manager), safetensors.safe_open(path, "pt") as file:
+            parts.append(file.get_slice("0.weight")[:, 3:131])
+    assert_same_bits(*parts)
+    assert parts[0].stride() == parts[1].stride()
+
+
 def test_data_and_whatever_is_read_outside_stay_ordinary(tmp_path):
     for name in ("clip.7.latents", "0.weight"):
         save_file({name: torch.ones(512, 256)}, tmp_path / f"{name}.safetensors")
