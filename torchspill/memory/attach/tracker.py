@@ -86,6 +86,8 @@ class Tracker:
         calls = self._calls
         # Ctrl-C skips after_forward, so the same module starting again is taken as a fresh start.
         if calls.outermost in (None, id(module)):
+            if not self._pager.in_own_process:  # A worker may call a part that has no weights.
+                return
             calls.outermost, calls.saving = id(module), None
             self.stop_saving()
             self._pager.in_forward, self._pager.whereabouts.module = True, None

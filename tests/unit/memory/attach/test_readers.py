@@ -286,3 +286,15 @@ def test_what_stays_unpaged_is_named():
         manager = torchspill.manage(model := with_weights(lambda codes: nn.Parameter(Opaque(codes), False)))
     assert len(caught) == 1 and not is_paged(model[0].weight)
     assert "not paged 384 KiB in '0.weight' and 5 more" in manager.report()
+
+
+def test_a_worker_may_call_only_the_parts_that_have_no_weights():
+    with torchspill.Manager("1MiB").init():
+        model = nn.Sequential(nn.Linear(128, 128), nn.ReLU())
+    model(row := torch.ones(128))
+    working, failing = (
+        torch.utils.data.DataLoader([row], None, num_workers=1, collate_fn=part) for part in model[::-1]
+    )
+    assert_same_bits(list(working), [row])
+    with pytest.raises(torchspill.TorchspillError, match="forked process"):
+        list(failing)
