@@ -35,12 +35,20 @@ def by_torchao(folder):
     return net, net.model.layers[0].mlp.up_proj.weight.qdata
 
 
+def by_quanto(folder):
+    pytest.importorskip("optimum.quanto")
+    config = transformers.QuantoConfig(weights="int8")
+    net = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    return net, net.model.layers[0].mlp.up_proj.weight._data
+
+
 LOADERS = {
     "nf4": lambda folder: by_bitsandbytes(folder, load_in_4bit=True),
     "nested": lambda folder: by_bitsandbytes(folder, load_in_4bit=True, bnb_4bit_use_double_quant=True),
     "saved": saved_by_bitsandbytes,
     "int8": lambda folder: by_bitsandbytes(folder, load_in_8bit=True),
     "torchao": by_torchao,
+    "quanto": by_quanto,
 }
 
 
