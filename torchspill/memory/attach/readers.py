@@ -104,7 +104,7 @@ def _install() -> None:
 
 def _as_class(read: Callable[..., Any], original: type) -> type:
     """For ``isinstance``, and for annotations such as ``safe_open | None``."""
-    members = {"__new__": lambda _, *args, **kwargs: read(*args, **kwargs), "__doc__": original.__doc__}
+    members = {"__new__": lambda _, *args, **kwargs: read(*args, **kwargs), "__module__": "safetensors"}
     cls = abc.ABCMeta(original.__name__, (), members)
     cls.register(original)
     cls.register(_Safetensors)
