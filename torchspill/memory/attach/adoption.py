@@ -1,8 +1,10 @@
 """Finds the tensors of models and optimizers, and gives them to the pager."""
 
 import contextlib
+import functools
 import gc
 import itertools
+import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchspill import _torch as private
+from torchspill._imports import when_imported
 from torchspill._sizes import KIB, format_size
 from torchspill.errors import TorchspillError
 from torchspill.memory.attach.changes import fingerprint_of_state
@@ -47,6 +50,7 @@ class Adopter:
         self._why_unpaged: dict[int, tuple[str, str]] = {}
         self._in_scripts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._reasons_given: set[str] = set()
+        _let_quanto_save()
 
     def check_model(self, model: nn.Module, destination: torch.device | None) -> None:
         """Refuses what cannot be managed, before anything is changed."""
@@ -295,6 +299,17 @@ class Adopter:
                 "They stay outside the budget until that is deleted.",
                 stacklevel=4,
             )
+
+
+@functools.cache
+def _let_quanto_save() -> None:
+    """Its ``state_dict()`` takes whatever is not exactly a Tensor for a wrapper, and would flatten it."""
+    module = "optimum.quanto.tensor.qtensor"
+
+    def type_of(value: object) -> type:
+        return Tensor if type(value) is PagedTensor else type(value)
+
+    when_imported(module, lambda: vars(sys.modules[module]).update(type=type_of))
 
 
 def _label_of_part(label: Label, key: str) -> Label:
