@@ -28,7 +28,7 @@ check-cuda: .venv/ready
 
 # In a folder of their own, as transformers imports torchao wherever it finds it.
 check-8bit: .venv/ready
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/8bit bitsandbytes torchao
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/8bit bitsandbytes torchao optimum-quanto
 	PYTHONPATH=.venv/8bit $(BIN)/python -m pytest tests/eight_bit $(ARGS)
 
 check-llama-cpp: .venv/ready $(LLAMA)/ready

@@ -36,7 +36,6 @@ def by_torchao(folder):
 
 
 def by_quanto(folder):
-    pytest.importorskip("optimum.quanto")
     config = transformers.QuantoConfig(weights="int8")
     net = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
     return net, net.model.layers[0].mlp.up_proj.weight._data

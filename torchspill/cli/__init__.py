@@ -92,6 +92,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
         help="change allocators, so that RSS follows the budget",
     )
     add("--checksums", action=switch, default=False, help="check each block that comes back from the disk")
+    add("--in-place", action=switch, help="read weights from their own files (default: where that is safe)")
     add("--report", action="store_true", help="print the manager's report at the end")
     add("--timeline", type=_path, metavar="PATH", help="write the last step's timeline there, as HTML")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
@@ -114,7 +115,7 @@ def _run(options: argparse.Namespace) -> bool:
         if options.module is None
         else ["-m", *options.module, *options.program]
     )
-    run(words, given, options.report, options.timeline)
+    run(words, given, options.report, options.timeline, options.in_place)
 
 
 def _add_plan(command: argparse.ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -17,12 +18,16 @@ from torchspill.memory.attach import hooks, readers
 from torchspill.memory.attach.tracker import Tracker
 from torchspill.memory.paged.lender import Lender
 
+# Advice to do what this already does.
+_WITHOUT_A_MANAGER = re.compile(r"\n +try .*manager\.(init|manage)\(\).*")
+
 
 def start() -> None:
     if SETTINGS in os.environ:
-        process = _Process(**json.loads(os.environ[SETTINGS]))
+        settings = json.loads(os.environ[SETTINGS])
+        in_place, process = settings.pop("in_place"), _Process(**settings)
         hooks.give_the_rest_to(process.tracker)
-        readers.read_the_rest_into(process.pager)
+        readers.read_the_rest_into(process.pager, in_place)
 
 
 class _Process:
@@ -55,7 +60,7 @@ class _Process:
             return
         manager, rank = self._managers[pid], os.environ.get("RANK", self._rank)
         if self._report:
-            report = manager.report()
+            report = _WITHOUT_A_MANAGER.sub("", manager.report())
             sys.stderr.write((report if rank is None else report.replace("\n", f", rank {rank}\n", 1)) + "\n")
         if self._timeline is not None:
             path = Path(self._timeline)

@@ -14,14 +14,16 @@ from torchspill.memory import Manager
 SETTINGS = "TORCHSPILL_RUN"
 
 
-def run(words: list[str], options: dict[str, Any], report: bool, timeline: Path | None) -> NoReturn:
+def run(
+    words: list[str], options: dict[str, Any], report: bool, timeline: Path | None, in_place: bool | None
+) -> NoReturn:
     """``words`` are what would follow ``python``, or a command."""
     if words in ([], ["-m"]):
         raise OptionError("Give a script, a command such as torchrun, or -m and a module.")
     if timeline is not None and (timeline.is_dir() or not timeline.absolute().parent.is_dir()):
         raise OptionError(f"--timeline takes a file in a folder that exists, not {timeline}.")
     Manager(**options).close()  # A mistake shows now, and not once the program has got as far as its model.
-    settings = {"options": options, "report": report, "timeline": timeline}
+    settings = {"options": options, "report": report, "timeline": timeline, "in_place": in_place}
     paths = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
     environment = os.environ | {
         SETTINGS: json.dumps(settings, default=os.path.abspath),

@@ -19,7 +19,7 @@ from torchspill.hf.quantizer import Quantizer
 from torchspill.hf.streaming import streaming
 from torchspill.memory import Manager
 from torchspill.memory.attach.readers import reading_into
-from torchspill.memory.attach.weight_files import WeightFiles
+from torchspill.memory.attach.weight_files import WeightFiles, check_in_place
 from torchspill.nn.quantization import Skip, canonical_format
 from torchspill.quant.files.gguf_split import part_names
 
@@ -70,8 +70,7 @@ def from_pretrained(
     for option in _PLACES_WEIGHTS:
         if kwargs.pop(option, None) is not None:
             raise OptionError(f"torchspill.hf.from_pretrained does not support {option}=. Leave it out.")
-    if in_place not in (None, True, False):
-        raise OptionError(f"in_place must be None, True or False, not {in_place!r}.")
+    check_in_place(in_place)
     if quantize is not None:
         canonical_format(quantize)
     transformers = require("transformers", "torchspill.hf")

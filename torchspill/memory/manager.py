@@ -20,6 +20,7 @@ from torchspill.memory.attach import hooks, readers
 from torchspill.memory.attach.moving import move
 from torchspill.memory.attach.swapping import give_back
 from torchspill.memory.attach.tracker import Tracker
+from torchspill.memory.attach.weight_files import check_in_place
 from torchspill.memory.budget import Budget
 from torchspill.memory.options import Options
 from torchspill.memory.paged.lender import Lender
@@ -106,12 +107,14 @@ class Manager:
         return self
 
     @contextmanager
-    def init(self) -> Iterator[None]:
+    def init(self, *, in_place: bool | None = None) -> Iterator[None]:
         """Modules that are built or loaded inside are managed from birth, and so never in memory whole.
 
         They are built where they would be without it, and move to the manager's ``device`` at the end.
+        ``in_place`` is as for ``hf.from_pretrained``.
         """
-        with self._building() as built, readers.reading_into(self._pager):
+        check_in_place(in_place)
+        with self._building() as built, readers.reading_into(self._pager, in_place):
             yield
         for module in hooks.outermost(built):
             with self._open():  # Loaders write straight into a module's tables, which no hook sees.

@@ -48,7 +48,7 @@ _BYTES_COPIED_AT_ONCE = 4 * MIB
 
 # The pager, and its ``in_place``.
 _chosen: ContextVar[tuple[Lender | None, bool | None] | None] = ContextVar("chosen", default=None)
-_for_the_rest: list[Callable[[], Lender | None]] = []
+_for_the_rest: list[tuple[Callable[[], Lender | None], bool | None]] = []
 # A load knows its mapping only as the one that is new.
 _one_pickle_at_a_time = threading.RLock()
 
@@ -65,18 +65,18 @@ def reading_into(pager: Lender | None, in_place: bool | None = None) -> Iterator
         _chosen.reset(token)
 
 
-def read_the_rest_into(pager: Callable[[], Lender | None]) -> None:
+def read_the_rest_into(pager: Callable[[], Lender | None], in_place: bool | None) -> None:
     _install()
-    _for_the_rest.append(pager)
+    _for_the_rest.append((pager, in_place))
 
 
 def _pager() -> Lender | None:
-    pager = _for_the_rest[0]() if (chosen := _chosen.get()) is None else chosen[0]
+    pager = _for_the_rest[0][0]() if (chosen := _chosen.get()) is None else chosen[0]
     return pager if pager is not None and pager.in_own_process and not pager.closed else None
 
 
 def _weight_files(pager: Lender) -> WeightFiles:
-    return WeightFiles(pager, (_chosen.get() or (pager, None))[1])
+    return WeightFiles(pager, (_chosen.get() or _for_the_rest[0])[1])
 
 
 @functools.cache
@@ -185,22 +185,36 @@ def _load_pickle(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         or (pager := _pager()) is None
     ):
         return original(f, *args, **kwargs)
-    inode, generator = path.stat().st_ino, torch.get_rng_state()
+    generator = torch.get_rng_state()
 
     def mappings() -> set[_libc.Mapping]:
         return {each for each in _libc.mappings() if each.inode == inode}
 
     with _one_pickle_at_a_time, contextlib.suppress(OSError):  # Some file systems cannot map.
+        inode = _inode_as_mapped(path)
         before = mappings()
         loaded = original(path, *args, **kwargs | {"mmap": True})
         for mapping in (found := mappings() - before):
             _copy_out_of(mapping, pager, path.name)
         gc.collect()  # torch.load leaves its storages in a cycle.
-        if found and found.isdisjoint(mappings()):  # Otherwise something may still follow the file.
+        if found.isdisjoint(mappings()):  # Otherwise something would still follow the file.
             return loaded
         del loaded
+    warnings.warn(
+        f"{path} is read into memory whole, outside the budget: it holds a sparse tensor or a bare storage, "
+        "or cannot be mapped. Save those apart from the weights.",
+        stacklevel=3,
+    )
     torch.set_rng_state(generator)  # Unpickling may have built a module.
     return original(f, *args, **kwargs)
+
+
+def _inode_as_mapped(path: Path) -> int:
+    """On an overlay it may not be the one that ``stat`` gives."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_COPY) as page:
+        with memoryview(page) as view:
+            address = _libc.address_of(view)
+        return next(each.inode for each in _libc.mappings() if address < each.stop)
 
 
 def _path_to_map(file: Any) -> Path | None:
@@ -229,11 +243,10 @@ def _copy_out_of(mapping: _libc.Mapping, pager: Lender, name: str) -> None:
     """Each tensor stays the same object, and those that shared a storage still do."""
     by_address = defaultdict(list)
     for tensor in live_tensors(Tensor):
-        if (
-            private.is_ordinary(tensor)
-            and mapping.start <= (at := private.own_storage(tensor).data_ptr()) < mapping.stop
-        ):
-            by_address[at].append(tensor)
+        with contextlib.suppress(RuntimeError):  # Some storages have no address.
+            address = private.own_storage(tensor).data_ptr() if private.is_ordinary(tensor) else 0
+            if mapping.start <= address < mapping.stop:
+                by_address[address].append(tensor)
     for address, tensors in sorted(by_address.items()):
         mapped = private.own_storage(tensors[0])
         if mapped.nbytes() >= _SMALLEST_PAGED and all(map(can_swap, tensors)):

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from torchspill import _libc
 from torchspill._sizes import KIB
+from torchspill.errors import OptionError
 from torchspill.memory.paged import rearranging
 from torchspill.memory.paged.lender import Lender
 from torchspill.memory.paged.tensor import wrap
@@ -42,6 +43,11 @@ _KEEP_OPEN_FILES = frozenset(
 )
 
 
+def check_in_place(in_place: object) -> None:
+    if in_place not in (None, True, False):
+        raise OptionError(f"in_place must be None, True or False, not {in_place!r}.")
+
+
 class WeightFiles:
     """Those of one load. Tensors stay in their files, until ``finish`` copies the ones that may not."""
 
@@ -58,7 +64,7 @@ class WeightFiles:
             hazard = "inotify has no room to watch it for writes"
         reason = None
         if self._in_place is None and hazard is not None:
-            reason = f"{hazard}. If it will be left alone, pass in_place=True"
+            reason = f"{hazard}. If it will be left alone, pass in_place=True, or --in-place"
         elif self._in_place is False:
             reason = "in_place=False"
         if reason is not None:

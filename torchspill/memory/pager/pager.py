@@ -110,7 +110,8 @@ class Pager:
         if not self.in_own_process and not self.closed:
             raise TorchspillError(
                 "A paged tensor was used in a forked process, such as a DataLoader worker, where its values "
-                "are not. Use it in the process that manages it, or give the worker an ordinary copy."
+                "are not. Use it in the process that manages it (num_workers=0), give the worker an ordinary "
+                "copy, or start it with multiprocessing_context='spawn'."
             )
         return self._lock
 

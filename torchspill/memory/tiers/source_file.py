@@ -118,5 +118,6 @@ class SourceFile:
     def _changed(self) -> SpillError:
         return SpillError(
             f"{self.path} has changed since the model was loaded, and weights that were only there are lost. "
-            "Load the model again. If that file has to be written to, pass in_place=False, which copies them."
+            "Load the model again. If that file has to be written to, pass in_place=False, which copies "
+            "them, or --no-in-place to torchspill run."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
@@ -127,12 +128,23 @@ def test_a_model_that_is_built_and_then_loaded_reads_in_place(tmp_path):
     assert manager.stats().bytes_written - built < 64 * KIB
 
 
+def test_a_file_that_is_copied_may_be_written_into(tmp_path):
+    save_file(state := MLP(256, 6).state_dict(), path := tmp_path / "model.safetensors")
+    with (manager := torchspill.Manager("1MiB")).init(in_place=False):
+        loaded = load_file(path)
+    path.write_bytes(b"")
+    assert_same_bits([loaded[name] for name in state], list(state.values()))
+    assert_paged_within_budget(manager)
+
+
 def test_a_pickle_is_copied_with_its_ties_and_may_be_written_over(tmp_path):
     weight = torch.randn(512, 256)
     state = {"a.weight": weight, "b.weight": weight[1:].t(), "seed": torch.get_rng_state(), "step": 3}
     torch.save({"nested": [state]}, path := tmp_path / "state.pt")
     with (manager := torchspill.Manager("256KiB")).init():
         (loaded,) = torch.load(path)["nested"]
+        with warnings.catch_warnings(action="error"):
+            assert torch.load(path, map_location="meta")["nested"][0]["a.weight"].is_meta
     torch.save({}, path)
     assert_same_bits(loaded, state)
     assert is_paged(loaded["a.weight"]) and not is_paged(loaded["seed"])
