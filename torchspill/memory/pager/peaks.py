@@ -9,8 +9,10 @@ from collections import deque
 from operator import itemgetter
 
 from torchspill import _torch as private
+from torchspill._sizes import MIB
 
 _MARKS_KEPT = 4096
+_MOST_IDLE = 96 * MIB
 
 
 class Whereabouts:
@@ -43,7 +45,7 @@ class Peaks:
         self.earlier = self._systems_peak = systems_peak
         # The module that had most beside it that was not managed, and how much.
         self.highest_module: int | None = None
-        self.unmanaged_there = 0
+        self.unmanaged_there = self._least_unmanaged = 0
         self._most_managed = 0
 
     def note(self, used: int, managed: int, systems_peak: int | None, module: int | None) -> int:
@@ -55,7 +57,10 @@ class Peaks:
                 unmanaged = max(unmanaged, used - self._most_managed)
             self._most_managed = managed
         self.total = max(self.total, used)
-        if module is not None and unmanaged > self.unmanaged_there:
+        self._least_unmanaged = min(self._least_unmanaged or unmanaged, unmanaged)
+        # What a spike leaves idle in the allocator lifts the readings after it by a little.
+        margin = min((self.unmanaged_there - self._least_unmanaged) // 4, _MOST_IDLE)
+        if module is not None and unmanaged > self.unmanaged_there + max(margin, 0):
             self.highest_module, self.unmanaged_there = module, unmanaged
         elif module is None and self.highest_module is None:
             self.total_at_first = self.total
