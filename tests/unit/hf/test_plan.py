@@ -79,7 +79,7 @@ def test_the_command(tmp_path, capsys, monkeypatch):
     assert status == 0 and "will keep up" in said
     assert parse_size(re.search(r"disk +(.*) in ", said)[1]) == pytest.approx(state, rel=0.01)
     assert "will not keep up" in plan("--budget", "8MiB", "--tflops", "1e5")[1]
-    assert "holds everything" in plan("--budget", "1GiB", "--dtype", "bfloat16")[1]
+    assert "holds everything" in plan("--budget", "1GiB", "--dtype", "bfloat16", "--tflops", "1")[1]
     (tmp_path / "odd.json").write_text(json.dumps({"model_type": "llama", "hidden_size": "wide"}))
     (tmp_path / "resnet.json").write_text(json.dumps({"model_type": "resnet"}))
     whisper = {"model_type": "whisper", "encoder_layers": 1, "decoder_layers": 1}
