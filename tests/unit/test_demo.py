@@ -66,3 +66,20 @@ def test_bad_input_is_one_line(tiny_model, tmp_path):
     for message, run in runs.items():
         _, errors = run.communicate()
         assert run.returncode == 1 and message in errors and "Traceback" not in errors
+
+
+@pytest.mark.thorough
+def test_the_image_adapter_equals_the_plain_runs(tmp_path):
+    def run(*options):
+        command = [
+            sys.executable,
+            ROOT / "examples/image_lora.py",
+            "--steps=3",
+            "--output",
+            tmp_path / options[0],
+        ]
+        said = subprocess.check_output([*command, *options], text=True)
+        return said, (tmp_path / options[0] / "adapter_model.safetensors").read_bytes()
+
+    (said, paged), (_, plain) = run("--budget", "4MiB"), run("--plain")
+    assert paged == plain and re.search(r"read [\d.]+ MiB", said) and "read in place" in said

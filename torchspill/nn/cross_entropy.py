@@ -34,7 +34,7 @@ def chunked_cross_entropy(
         hidden: [..., features].
         weight: [words, features]. It may be paged, quantized, or sharded by FSDP2.
         labels: [...], integers. They are not shifted.
-        chunk_size: The words to take at a time. By default, about 16 MiB of logits or of the weight.
+        chunk_size: The words to take at a time. By default, about 8 MiB of logits or of the weight.
     """
     _check(hidden, weight, labels, bias)
     if reduction not in ("mean", "sum", "none"):

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torchspill.errors import TorchspillError
 from torchspill.quant.pieces import ordinary_copy
 
-ELEMENTS_OF_A_CHUNK = 1 << 22
+ELEMENTS_OF_A_CHUNK = 1 << 21
 
 
 class Product(NamedTuple):

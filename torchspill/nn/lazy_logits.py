@@ -230,7 +230,7 @@ def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
             return _new(matrix, (*tokens.shape, logits.shape[-1]), logits.dtype, logits._follows_its_head)
     elif func in _BEST_OF_EACH_ROW and len(args) == 2 and args[1] in (-1, logits.dim() - 1) and not kwargs:
         # Each part reads the whole weight, so they are larger than a loss's chunks.
-        parts = cut[0].flatten().split(max(4 * ELEMENTS_OF_A_CHUNK // logits.shape[-1], 1))
+        parts = cut[0].flatten().split(max(8 * ELEMENTS_OF_A_CHUNK // logits.shape[-1], 1))
         results = [func(_computed(logits, logits._matrix.head.part(part, cut[1])), -1) for part in parts]
         if isinstance(results[0], Tensor):
             return torch.cat(results).view(logits.shape[:-1])
