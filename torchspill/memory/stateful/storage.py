@@ -24,6 +24,7 @@ are not. So wherever a storage's bytes go, their address stays the same modulo A
 CUDA chooses its kernels by alignment too, up to that of its allocator.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -233,7 +234,11 @@ class PagedStorage(Generic[Owner]):
             if len(reals) >= _MOST_REALS:
                 reals.clear()
             self.addressed_by, self.is_as_shown = None, False
-            with torch.inference_mode(wrapper.is_inference()):
+            # No signal waits here. A guard that Ctrl-C cuts short resets the grad mode when it is freed.
+            is_another_mode = wrapper.is_inference() != torch.is_inference_mode_enabled()
+            with (
+                torch.inference_mode(wrapper.is_inference()) if is_another_mode else contextlib.nullcontext()
+            ):
                 real = reals[key] = Layout.of(wrapper).over(ordinary).requires_grad_(wrapper.requires_grad)
         return real
 

@@ -1,6 +1,7 @@
 """A signal may come at any moment."""
 
 import faulthandler
+import gc
 import random
 import signal
 
@@ -42,6 +43,7 @@ def test_training_goes_on_after_interrupts(on_alarm):
             train(model, [optimizer], steps=10_000)
         except KeyboardInterrupt:
             armed = False
+        gc.collect()  # A context manager that was cut short restores its mode only when it is freed.
         torch.set_grad_enabled(True)
         assert manager.stats().pinned_bytes == 0
     model.zero_grad()
