@@ -48,8 +48,10 @@ def test_its_bytes_are_a_real_runs(name, tmp_path):
     moved = after.bytes_read - before.bytes_read, after.bytes_written - before.bytes_written
     assert step.rough_because is None
     assert step.trained + step.frozen == pytest.approx(after.managed_bytes["parameter"], rel=0.001)
-    planned = *map(sum, zip(*step.traffic(budget), strict=True)), step.changing + step.frozen_made
-    assert planned == pytest.approx((*moved, after.peak_bytes["disk"]), rel=0.2)
+    assert tuple(map(sum, zip(*step.traffic(budget), strict=True))) == pytest.approx(moved, rel=0.2)
+    # It asks for room on the disk even for what the budget may hold.
+    used = after.peak_bytes["disk"]
+    assert 0.85 * used < step.changing + step.frozen_made < 1.15 * used + budget
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "t5"])
