@@ -20,8 +20,33 @@ from support.training import train
 SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6, "use_cache": False}
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.sampled(2)
+def test_its_bytes_are_a_real_runs(checkpointing, tmp_path):
+    model, budget = Language("llama", **SIZES), 8 * MIB
+    model.net.config.save_pretrained(tmp_path)
+    step = estimate_step(Recipe(model=str(tmp_path), tokens=128, checkpointing=checkpointing), budget)
+    manager = torchspill.manage(model, budget)
+    if checkpointing:
+        model.net.gradient_checkpointing_enable()
+    moved, after = a_steady_step(model, manager)
+    assert step.rough_because is None and step.trained == after.managed_bytes["parameter"]
+    assert (*traffic(step, budget), step.state) == pytest.approx((*moved, after.peak_bytes["disk"]), rel=0.15)
+
+
+def a_steady_step(model, manager):
+    """What it reads and writes, and the stats after it."""
+    model.loss, history = lambda: model(torch.randint(90, (1, 128))), []
+    train(model, "adamw-fused", steps=4, after_step=lambda: history.append(manager.stats()))
+    *_, before, after = history
+    return (after.bytes_read - before.bytes_read, after.bytes_written - before.bytes_written), after
+
+
+def traffic(step, budget):
+    return tuple(map(sum, zip(*step.traffic(budget), strict=True)))
+
+
 RUNS = {
-    "full": ("llama", {}),
     "checkpointed and chunked": ("llama", {"checkpointing": True, "chunked_loss": True}),
     "LoRA": ("llama", {"lora": 4, "dtype": torch.float32}),
     "quantized mixture": ("mixtral", {"lora": 4, "lora_targets": ("q_proj",), "quantize": "q8_0"}),
@@ -30,7 +55,7 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.sampled(3)
-def test_its_bytes_are_a_real_runs(name, tmp_path):
+def test_so_are_those_of_other_kinds_of_run(name, tmp_path):
     (family, options), budget = RUNS[name], 4 * MIB
     model = Language(family, **SIZES)
     (model.net.bfloat16() if "dtype" in options else model.net).save_pretrained(tmp_path)
@@ -42,13 +67,10 @@ def test_its_bytes_are_a_real_runs(name, tmp_path):
     if recipe.lora:
         targets = list(recipe.lora_targets) or "all-linear"
         model.net = peft.get_peft_model(model.net, peft.LoraConfig(r=recipe.lora, target_modules=targets))
-    model.loss, history = lambda: model(torch.randint(90, (1, 128))), []
-    train(model, "adamw-fused", steps=4, after_step=lambda: history.append(manager.stats()))
-    *_, before, after = history
-    moved = after.bytes_read - before.bytes_read, after.bytes_written - before.bytes_written
+    moved, after = a_steady_step(model, manager)
     assert step.rough_because is None
     assert step.trained + step.frozen == pytest.approx(after.managed_bytes["parameter"], rel=0.001)
-    assert tuple(map(sum, zip(*step.traffic(budget), strict=True))) == pytest.approx(moved, rel=0.2)
+    assert traffic(step, budget) == pytest.approx(moved, rel=0.2)
     # It asks for room on the disk even for what the budget may hold.
     used = after.peak_bytes["disk"]
     assert 0.85 * used < step.changing + step.frozen_made < 1.15 * used + budget

@@ -43,9 +43,8 @@ class Habits:
         self.unfused_optimizer: str | None = None
         self.updates_on_the_cpu = updates_on_the_cpu
         self.recomputes = False
-        self.passes = self.passes_in_a_step = self._passes_in_this_step = self._written = (
-            self._written_before
-        ) = 0
+        self.passes = self.passes_in_a_step = self._passes_in_this_step = 0
+        self._written = self._written_before = 0
         self.seconds = Times()
         self._start: _Counts | None = None
 
@@ -79,10 +78,8 @@ class Habits:
         return int(written / seconds * _SECONDS_IN_A_DAY)
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.passes_in_a_step, self._passes_in_this_step = (
-            self._passes_in_this_step or self.passes_in_a_step,
-            0,
-        )
+        if self._passes_in_this_step:  # A second optimizer's step has none of its own.
+            self.passes_in_a_step, self._passes_in_this_step = self._passes_in_this_step, 0
         can_fuse = isinstance(optimizer, torch.optim.Adam | torch.optim.SGD | torch.optim.Adagrad)
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         self.unfused_optimizer = type(optimizer).__name__ if can_fuse and not is_fused else None
