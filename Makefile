@@ -3,13 +3,14 @@ BIN := .venv/bin
 LLAMA ?= .venv/llama
 CONDA ?= micromamba
 STAND_IN := $(BIN)/python tests/gpu/stand_in
-SANITIZED := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py ops/test_quantize.py \
-	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py quant/test_grouped_op.py)
+KERNEL_TESTS := $(addprefix tests/unit/,ops/test_byte_cast.py ops/test_linear.py ops/test_quantize.py \
+	ops/test_rms_norm.py quant/test_codecs.py quant/test_qtensor.py quant/test_grouped_op.py \
+	quant/test_rounding.py)
 # With inline checks and full debug information, the unrolled kernels take minutes each to build.
 SANITIZERS := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
 	--param asan-instrumentation-with-call-threshold=0
 
-.PHONY: demo test check-samples check-cuda check-8bit check-llama-cpp sanitize lint benchmark
+.PHONY: demo test check-samples check-cuda check-emulated check-8bit check-llama-cpp sanitize lint benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -25,6 +26,11 @@ check-cuda: .venv/ready
 	$(BIN)/python tests/gpu/compile_kernels.py sm_80 sm_90
 	$(STAND_IN) -m pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
 	$(STAND_IN) benchmarks/gpu.py --tiny
+
+# qemu is sent whole operands, so it cannot show that some are not read.
+check-emulated: .venv/ready
+	for each in avx512 avx512_vnni neon_dot; do EMULATED=$$each $(BIN)/python -m pytest -p emulated \
+		--numprocesses 2 $(KERNEL_TESTS) -k "not (neon_dot and not_read)" $(ARGS) || exit; done
 
 # In a folder of their own, as transformers imports torchao wherever it finds it.
 check-8bit: .venv/ready
@@ -44,7 +50,7 @@ $(LLAMA)/ready: | .venv/ready
 sanitize: .venv/ready
 	THOROUGH=1 CXX="g++ $(SANITIZERS)" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(SANITIZED) -k "not (reference or compiled_ or dense_weight or whole_torch)" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(KERNEL_TESTS) -k "not (reference or compiled_ or dense_weight or whole_torch)" $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

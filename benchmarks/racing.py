@@ -4,7 +4,9 @@ They take turns, so that a machine whose speed drifts slows all alike. Weights r
 the cache holds. malloc keeps what is freed, so that nobody pays for page faults.
 """
 
+import contextlib
 import ctypes
+import functools
 import itertools
 import statistics
 import time
@@ -23,13 +25,21 @@ def race(contenders, turns):
     samples = {name: [] for name in contenders}
     for turn in range(turns + 1):
         for name, run in contenders.items():
-            run()  # Brings its input back into the cache.
-            end = time.perf_counter() + SECONDS_OF_A_TURN
-            while (start := time.perf_counter()) < end:
-                run()
-                if turn:
-                    samples[name].append(time.perf_counter() - start)
+            with getattr(run, "context", contextlib.nullcontext()):
+                run()  # Brings its input back into the cache.
+                end = time.perf_counter() + SECONDS_OF_A_TURN
+                while (start := time.perf_counter()) < end:
+                    run()
+                    if turn:
+                        samples[name].append(time.perf_counter() - start)
     return {name: 1000 * statistics.median(each) for name, each in samples.items()}
+
+
+def within(context, run):
+    """A contender whose turns are taken in ``context``."""
+    contender = functools.partial(run)
+    contender.context = context
+    return contender
 
 
 def compare(title, ours, peers, most, turns, context=None):

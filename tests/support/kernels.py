@@ -102,3 +102,14 @@ def llm_int8_input(x, threshold):
     ranges = np.where(above, 0, np.abs(rows)).max(1, keepdims=True, initial=0)
     codes = half_away(np.divide(127 * rows, ranges, out=np.zeros_like(rows), where=ranges > 0))
     return torch.from_numpy(np.where(above.any(0), rows, codes * ranges / 127).reshape(x.shape))
+
+
+def rounded_to_int8(x):
+    """The rows that ``activations("int8")`` in effect multiplies."""
+    rows, result = x.detach().float().numpy(), np.zeros(x.shape)
+    for start in range(0, rows.shape[1], 32):
+        block = rows[:, start : start + 32]
+        step = np.abs(block).max(1, keepdims=True) / np.float32(127)
+        ratios = np.divide(block, step, out=np.zeros_like(block), where=step > 0)
+        result[:, start : start + 32] = half_away(ratios) * step
+    return torch.from_numpy(result)

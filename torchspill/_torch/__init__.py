@@ -17,6 +17,7 @@ from torchspill._torch.autograd import (
     push_saved_tensor_hooks,
     remove_post_accumulate_hook,
     retarget_multi_grad_hooks,
+    running_backward,
 )
 from torchspill._torch.base import CPU, Op
 from torchspill._torch.callers import (
@@ -114,6 +115,7 @@ from torchspill._torch.patches import (
     on_data_assignment,
     trace_as_attribute_in_subgraphs,
 )
+from torchspill._torch.recomputation import recompute_under
 from torchspill._torch.tensors import (
     any_autocast,
     as_class,

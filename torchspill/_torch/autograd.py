@@ -41,6 +41,10 @@ def remove_post_accumulate_hook(tensor: Tensor, hook: Callable[..., None]) -> No
         del hooks[key]
 
 
+#: A number for each call of ``backward``, and -1 outside them.
+running_backward: Callable[[], int] = C._current_graph_task_id
+
+
 def in_backward() -> bool:
     return C._current_graph_task_id() != -1  # type: ignore[no-any-return]
 

@@ -17,7 +17,9 @@ def build(instruction_set: str | None, architectures: list[str]) -> bool:
     for_gpus: list[str | None] = [*architectures] or ([None] if _has_gpu_and_nvcc() else [])
     builders: list[OpBuilder] = [*map(CudaBuilder, for_gpus)]
     builders += [builder(each) for builder in reversed(_BUILDERS) for each in chosen]
-    distinct = {f"{builder.NAME} ({builder.instruction_set})": builder for builder in builders}
+    distinct = {
+        f"{builder.NAME} ({builder.instruction_set})": builder for builder in builders if builder._is_used()
+    }
     succeeded = True
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:

@@ -83,8 +83,9 @@ def _ops() -> Rows:
         yield "compiler", str(error)
     yield "cache", str(cache_folder())
     yield "kernels", chosen_kernels()
-    for builder in _BUILDERS:
-        yield builder.NAME, _status(builder())
+    for builder in (each() for each in _BUILDERS):
+        if builder._is_used():
+            yield builder.NAME, _status(builder)
     if _gpu.is_available():
         yield CudaBuilder.NAME, _status(CudaBuilder())
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchspill.errors import TorchspillError
+from torchspill.quant import rounding
 from torchspill.quant.pieces import ordinary_copy
 
 ELEMENTS_OF_A_CHUNK = 1 << 21
@@ -26,14 +27,20 @@ class Product(NamedTuple):
     bias: Tensor | None
 
 
+class Precision(NamedTuple):
+    """What was in force when a product was asked for."""
+
+    autocast: torch.dtype | None
+    rounds_input: bool
+
+
 @dataclass(frozen=True)
 class Head:
     """``finish`` takes the products' results element by element: it adds, scales, caps or casts."""
 
     products: tuple[Product, ...]
     finish: Callable[..., Tensor]
-    # The type that autocast gave each product, if it was on.
-    casts: tuple[torch.dtype | None, ...]
+    precisions: tuple[Precision, ...]
     words: range
     # Which rows of the products' hidden states it is for. None means all.
     tokens: Tensor | None = None
@@ -43,7 +50,12 @@ class Head:
         device = hidden.device.type
         cast_to = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         product = Product(hidden.reshape(hidden.shape[:-1].numel(), weight.shape[1]), weight, bias)
-        return cls((product,), lambda logits: logits, (cast_to,), range(len(weight)))
+        return cls(
+            (product,),
+            lambda logits: logits,
+            (Precision(cast_to, rounding.rounds_input()),),
+            range(len(weight)),
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -115,7 +127,7 @@ class Head:
             for tensor in itertools.compress(inputs, wanted):
                 tensor.requires_grad_()  # type: ignore[union-attr]
             with torch.set_grad_enabled(any(wanted)), torch.autocast(device, enabled=False):
-                logits = self.finish(*map(_multiplied, self.over(inputs).products, self.casts))
+                logits = self.finish(*map(_multiplied, self.over(inputs).products, self.precisions))
             yield columns, inputs, logits
 
 
@@ -138,9 +150,13 @@ def words_in_a_chunk(height: int) -> int:
     return max(ELEMENTS_OF_A_CHUNK // max(height, 1) // 64, 1) * 64
 
 
-def _multiplied(product: Product, cast_to: torch.dtype | None) -> Tensor:
+def _multiplied(product: Product, precision: Precision) -> Tensor:
+    device, cast_to = product.hidden.device.type, precision.autocast
     # With its cache, autocast would keep its cast of every chunk.
-    with torch.autocast(product.hidden.device.type, cast_to, cast_to is not None, cache_enabled=False):
+    with (
+        torch.autocast(device, cast_to, cast_to is not None, cache_enabled=False),
+        rounding.again(precision.rounds_input),
+    ):
         return functional.linear(*product)
 
 

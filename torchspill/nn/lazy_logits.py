@@ -80,7 +80,7 @@ class LazyLogits(Tensor):
     @staticmethod
     def of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "LazyLogits":
         head = Head.of(hidden, weight, bias)
-        dtype = hidden.dtype if hidden.dtype is torch.float64 else head.casts[0] or hidden.dtype
+        dtype = hidden.dtype if hidden.dtype is torch.float64 else head.precisions[0].autocast or hidden.dtype
         shape = (*hidden.shape[:-1], len(weight))
         logits: LazyLogits = _FromTheHead.apply(_Matrix(head, [Origin(head)]), shape, dtype, *head.tensors())
         logits._follows_its_head = logits.requires_grad
@@ -257,7 +257,7 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     elif len(others) == 1 and all(each.tokens is None and each.words == heads[0].words for each in heads):
         one, other = heads
         finish = functools.partial(_of_both, one.finish, len(one.products), other.finish, func, kwargs)
-        head = Head(one.products + other.products, finish, one.casts + other.casts, one.words)
+        head = Head(one.products + other.products, finish, one.precisions + other.precisions, one.words)
     else:
         return None
     trial = func(

@@ -4,7 +4,7 @@ from torchspill.accelerator import get_arch_info
 from torchspill.ops.arena import ArenaBuilder
 from torchspill.ops.builder import OpBuilder
 from torchspill.ops.byte_cast import UtilsBuilder, cast_to_byte_tensor
-from torchspill.ops.ggml import GGMLBuilder
+from torchspill.ops.ggml import GGMLBuilder, GGMLInt8Builder
 from torchspill.ops.norm import RMSNormBuilder, rms_norm
 from torchspill.ops.quantized.channel_scale import apply_per_channel_scale
 from torchspill.ops.quantized.codes import QuantizedLinearBuilder
@@ -35,7 +35,7 @@ _OP_BUILDERS: tuple[type[OpBuilder], ...] = (
     QuantizedLinearBuilder,
     GGMLBuilder,
 )
-_BUILDERS: tuple[type[OpBuilder], ...] = (ArenaBuilder, RetryBuilder, *_OP_BUILDERS)
+_BUILDERS: tuple[type[OpBuilder], ...] = (ArenaBuilder, RetryBuilder, *_OP_BUILDERS, GGMLInt8Builder)
 _get_arch_info = get_arch_info  # PaddlePaddle's spelling.
 
 

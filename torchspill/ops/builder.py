@@ -99,6 +99,9 @@ class OpBuilder(ABC):
     @abstractmethod
     def _open(self, path: Path) -> Any: ...
 
+    def _is_used(self) -> bool:
+        return True
+
     def _why_it_cannot_run(self) -> str | None:
         if self.instruction_set in supported_instruction_sets():
             return None

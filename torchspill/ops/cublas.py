@@ -22,9 +22,13 @@ def has_few_rows(x: Tensor) -> bool:
     return math.prod(x.shape[:-1]) <= MOST_FUSED_ROWS
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % _WIDEST_LOAD == 0
+
+
 def aligned(tensor: Tensor) -> Tensor:
     tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % _WIDEST_LOAD else tensor
+    return tensor if is_aligned(tensor) else tensor.clone()
 
 
 def multiply_in_tiles(

@@ -45,7 +45,7 @@ def library_of(builder: type[OpBuilder]) -> Any:
     if chosen_kernels() == REFERENCE:
         return None
     try:
-        return builder().load()
+        return instance.load() if (instance := builder())._is_used() else None
     except BuildError as error:
         _warn_of_references(error)
         return None

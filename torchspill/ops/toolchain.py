@@ -20,14 +20,17 @@ INSTALL_A_COMPILER = (
     "or set CXX to a C++20 compiler."
 )
 BEFORE_THE_LOG = " It said:"
-REFERENCE = "reference"
+REFERENCE, NEON_DOT = "reference", "neon_dot"
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+NEON_DOT_FLAGS = ("-march=armv8.2-a+dotprod",)
 # Each needs the one before it. Never -march=native: a cache may be shared between CPUs.
 INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {"portable": ()}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": _AVX2, "avx512": _AVX512, "avx512_vnni": (*_AVX512, "-mavx512vnni")}
+elif platform.machine() == "aarch64":
+    INSTRUCTION_SETS |= {NEON_DOT: NEON_DOT_FLAGS}
 
 # Overrides a -march in CXX, or one that the compiler was built with.
 BASELINE = {"x86_64": ["-march=x86-64"], "aarch64": ["-march=armv8-a"]}.get(platform.machine(), [])
@@ -38,6 +41,8 @@ def supported_instruction_sets() -> list[str]:
     best = torch.backends.cpu.get_cpu_capability().lower()
     if best == "avx512" and private.cpu_has_vnni():
         best = "avx512_vnni"
+    if NEON_DOT in INSTRUCTION_SETS and torch.cpu.get_capabilities().get("dot"):
+        best = NEON_DOT
     names = list(INSTRUCTION_SETS)
     return names[: names.index(best) + 1] if best in names else names[:1]
 

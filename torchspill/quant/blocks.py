@@ -44,6 +44,9 @@ def _fields(blocks: Tensor, format: Format) -> dict[str, Tensor]:
 
 def _read_floats(fields: dict[str, Tensor]) -> list[Tensor]:
     """``d``, and then ``m`` or ``dmin`` if there is one."""
+    if "exponent" in fields:
+        exponents = fields["exponent"].int()
+        return [torch.where(exponents < 2, (exponents + 1) << 21, (exponents - 1) << 23).view(torch.float32)]
     present = [fields[name] for name in ("d", "m", "dmin") if name in fields]
     return [_as(data, torch.float16 if data.shape[1] == 2 else torch.float32).float() for data in present]
 
@@ -55,6 +58,8 @@ def _read_scales(data: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
         return (_split(data[:, :8], 4, 8) | (_split(data[:, 8:], 2, 4) << 4)).to(torch.int8) - 32, None
     if format.name == "Q6_K":
         return data.view(torch.int8), None
+    if format.name == "IQ4_XS":
+        return (_split(data[:, 2:], 4, 1) | (_split(data[:, :2], 2, 1) << 4)).to(torch.int8) - 32, None
     # The last four of each have their top bits in the bytes of the first four.
     first, last = data[:, :8], _split(data[:, 8:], 4, 4)
     both = torch.cat([(first & 63).view(-1, 2, 4), (last | (first >> 6 << 4)).view(-1, 2, 4)], dim=2)
@@ -66,6 +71,8 @@ def _write_scales(scales: Tensor, minimums: Tensor | None, format: Format) -> Te
         return scales.to(torch.int8).view(torch.uint8)
     if minimums is None:
         shifted = (scales + 32).to(torch.uint8)
+        if format.name == "IQ4_XS":
+            return torch.cat([_join(shifted >> 4, 2, 1), _join(shifted, 4, 1)], dim=1)
         return torch.cat([_join(shifted, 4, 8), _join(shifted >> 4, 2, 4)], dim=1)
     both = torch.stack([scales, minimums], dim=1).to(torch.uint8)
     if format.name == "Q2_K":
@@ -76,7 +83,9 @@ def _write_scales(scales: Tensor, minimums: Tensor | None, format: Format) -> Te
 
 def write_blocks(numbers: Numbers, format: Format) -> Tensor:
     codes = numbers.codes.to(torch.int8).view(torch.uint8)
-    fields, shift = {"d": numbers.d.to(torch.float16 if format.fields["d"] == 2 else torch.float32)}, 0
+    fields, shift = {"d": numbers.d.half() if format.fields.get("d") == 2 else numbers.d}, 0
+    if "exponent" in format.fields:
+        fields["exponent"] = (numbers.d.frexp().exponent + 127).to(torch.uint8)
     for plane in format.planes:
         fields[plane.field] = _join(codes >> shift, plane.bits, plane.run)
         shift += plane.bits
@@ -102,7 +111,10 @@ def decode(blocks: Tensor, format: Format) -> Tensor:
     codes = _split(fields[first.field], first.bits, first.run)
     for plane in others:
         codes = codes | (_split(fields[plane.field], plane.bits, plane.run) << first.bits)
-    values = (codes.view(torch.int8) - format.zero).float()
+    if format.levels:
+        values = torch.tensor(format.levels, dtype=torch.float32, device=codes.device)[codes.int()]
+    else:
+        values = (codes.view(torch.int8) - format.zero).float()
     d, *base = _read_floats(fields)
     if format.part is None:
         return d * values + base[0] if base else d * values
@@ -127,4 +139,4 @@ def _decode_foreign(blocks: Tensor, format: Format) -> Tensor:
 def are_finite(blocks: Tensor, format: Format) -> bool:
     """Reads only the floats in a block, where it knows them."""
     floats = _read_floats(_fields(blocks, format)) if format.planes else [decode(blocks, format)]
-    return all(bool(each.isfinite().all()) for each in floats)
+    return all(bool((each * max(format.levels, default=1)).isfinite().all()) for each in floats)

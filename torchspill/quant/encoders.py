@@ -6,16 +6,24 @@ from torch import Tensor
 from torchspill.ops.quantized.codes import round_half_away
 from torchspill.quant.blocks import Numbers, write_blocks
 from torchspill.quant.formats import Format
-from torchspill.quant.k_quants import fit_k_quant
+from torchspill.quant.search import fit_by_search
 
 
 def encode(values: Tensor, format: Format) -> Tensor:
     """From [blocks, values] to [blocks, bytes]."""
     if format.dtype is not None:
         return values.to(format.dtype).view(torch.uint8)
-    return write_blocks(
-        _fit_simple(values, format) if format.part is None else fit_k_quant(values, format), format
-    )
+    if "exponent" in format.fields:
+        return write_blocks(_fit_power_of_two(values, format), format)
+    fit = fit_by_search if format.part or format.levels else _fit_simple
+    return write_blocks(fit(values, format), format)
+
+
+def _fit_power_of_two(values: Tensor, format: Format) -> Numbers:
+    """GGML's rule. The largest value takes the top level's power of two, and ties go to the lower code."""
+    exponents = (values.abs().amax(1, keepdim=True).log2().floor() - 3).clamp(min=-128)
+    d = exponents.double().exp2().float()
+    return Numbers((d[..., None] * values.new_tensor(format.levels) - values[..., None]).abs_().argmin(2), d)
 
 
 def _fit_simple(values: Tensor, format: Format) -> Numbers:

@@ -2,6 +2,7 @@
 
 A block's value is ``d * scale * (code - zero) + offset``. ``scale`` is a small integer for each ``part`` of a
 K-quant's block, and 1 elsewhere. ``offset`` is ``m``, or ``-dmin`` times a small integer for each part, or 0.
+Where a format has ``levels``, the one that a code names stands for ``code - zero``.
 """
 
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Format:
     part: int | None = None
     #: The range of the small scales and minimums.
     scale_range: tuple[int, int] = (0, 0)
+    levels: tuple[int, ...] = ()
     #: For a format that is plain floats.
     dtype: torch.dtype | None = None
     #: What serves, at no less precision, for a width that is no multiple of the block.
@@ -63,6 +65,8 @@ class Format:
 
 _NIBBLES, _BYTES = (Plane("low", 4, 16),), (Plane("low", 8, 1),)
 _FIVE_BITS = (*_NIBBLES, Plane("high", 1, 1))
+_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 # fmt: off
 FORMATS = {each.name: each for each in (
@@ -90,6 +94,11 @@ FORMATS = {each.name: each for each in (
            (Plane("low", 4, 64), Plane("high", 2, 32)), zero=32, part=16, scale_range=(-128, 127),
            narrower="Q8_0"),
     Format("Q8_K", 15, 256, {"d": 4, "low": 256, "sums": 32}, _BYTES, narrower="Q8_0"),
+    Format("IQ4_NL", 20, 32, {"d": 2, "low": 16}, _NIBBLES, levels=_NONLINEAR),
+    Format("IQ4_XS", 23, 256, {"d": 2, "scales": 6, "low": 128}, _NIBBLES, part=32, scale_range=(-32, 31),
+           levels=_NONLINEAR, narrower="IQ4_NL"),
+    # Its d is 2 ** (exponent - 128).
+    Format("MXFP4", 39, 32, {"exponent": 1, "low": 16}, _NIBBLES, levels=_TWICE_FP4),
 )}
 # fmt: on
 

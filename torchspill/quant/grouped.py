@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from torchspill.errors import OperandError
-from torchspill.ops import native
+from torchspill.ops import cublas, native
 from torchspill.ops.kernels import Argument
 from torchspill.ops.operands import check_device, check_dtype
 from torchspill.ops.registry import Op
-from torchspill.quant import kernels
+from torchspill.quant import kernels, rounding
 from torchspill.quant.formats import stored_format
 
 _OP = "A grouped product with a QTensor"
+# On a GPU, with more rows than this for the average expert, tensor cores win back their launches.
+_MOST_FUSED_ROWS = 32
 
 
 def rows_by_expert(offs: Tensor, rows: int) -> dict[int, slice]:
@@ -55,45 +57,65 @@ def _checked(x: Tensor, qdata: Tensor, offs: Tensor, name: str, transpose: bool)
 
 
 def _one_by_one(
-    multiply: Callable[..., Tensor], x: Tensor, qdata: Tensor, offs: Tensor, name: str, transpose: bool
+    multiply: Callable[..., Tensor],
+    x: Tensor,
+    qdata: Tensor,
+    offs: Tensor,
+    name: str,
+    transpose: bool,
+    round_input: bool = False,
 ) -> Tensor:
     out = x.new_zeros(_checked(x, qdata, offs, name, transpose))
     for expert, rows in rows_by_expert(offs, len(x)).items():
-        out[rows] = multiply(x[rows], qdata[expert], None, name, not transpose)
+        out[rows] = multiply(x[rows], qdata[expert], None, name, not transpose, round_input)
     return out
 
 
-def _run(x: Tensor, qdata: Tensor, offs: Tensor, name: str, transpose: bool) -> Tensor:
-    format = stored_format(name)
-    library = kernels.library_for(x, format) if x.is_cpu else None
-    if library is None:
-        return _one_by_one(kernels.matmul, x, qdata, offs, name, transpose)
-    out = native.new_output(_checked(x, qdata, offs, name, transpose), x.dtype)
+def _run(
+    x: Tensor, qdata: Tensor, offs: Tensor, name: str, transpose: bool, round_input: bool = False
+) -> Tensor:
+    format, size = stored_format(name), _checked(x, qdata, offs, name, transpose)
+    rounding.note_product()
+    library = (
+        kernels.integer_library_for(x, format, not transpose)
+        if round_input
+        else kernels.library_for(x, format)
+    )
+    if library is None and round_input:
+        return _run(rounding.rounded(x), qdata, offs, name, transpose).to(x.dtype)
     routed = rows_by_expert(offs, len(x))
-    if not qdata.is_contiguous():  # A copy of the whole would read the experts that have no rows.
+    end = max((rows.stop for rows in routed.values()), default=0)
+    if library is None or (not x.is_cpu and end > _MOST_FUSED_ROWS * len(routed)):
+        return _one_by_one(kernels.matmul, x, qdata, offs, name, transpose)
+    if not (qdata.is_contiguous() and (x.is_cpu or cublas.is_aligned(qdata))):
+        # A copy of the whole would read the experts that have no rows.
         qdata, offs = qdata[list(routed)], offs[list(routed)]
-    inputs: tuple[Argument, ...] = x.contiguous(), x.dtype, offs.contiguous(), qdata.contiguous()
-    shape = kernels.dense_shape(qdata, format)
-    library._call("ggml_grouped_matmul", *inputs, format.ggml_id, *shape, transpose, out)
-    if (end := max((rows.stop for rows in routed.values()), default=0)) < len(x):
+    out = native.new_output(size, x.dtype, x.device)
+    inputs: tuple[Argument, ...] = x.contiguous(), x.dtype, end, offs.contiguous(), qdata.contiguous()
+    library._call(
+        "ggml_grouped_matmul", *inputs, format.ggml_id, *kernels.dense_shape(qdata, format), transpose, out
+    )
+    if end < len(x):
         out[end:] = 0
     return out
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, qdata, offs, ctx.format, ctx.transpose = inputs
+    _, qdata, offs, ctx.format, ctx.transpose, ctx.round_input = inputs
     ctx.save_for_backward(qdata, offs)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return grouped_matmul(grad, *ctx.saved_tensors, ctx.format, not ctx.transpose), None, None, None, None
+    settings = ctx.format, not ctx.transpose, ctx.round_input
+    return grouped_matmul(grad, *ctx.saved_tensors, *settings), None, None, None, None, None
 
 
 #: A linear layer for each expert or, with ``transpose``, its input gradient. Rows past the last end are 0.
 grouped_matmul = Op(
-    "ggml_grouped_matmul(Tensor x, Tensor qdata, Tensor offs, str format, bool transpose) -> Tensor",
+    "ggml_grouped_matmul(Tensor x, Tensor qdata, Tensor offs, str format, bool transpose, "
+    "bool round_input=False) -> Tensor",
     _run,
-    lambda x, *rest: x.new_empty(_checked(x, *rest)),
+    lambda x, *rest: x.new_empty(_checked(x, *rest[:4])),
     save=_save,
     backward=_gradients,
     transformable=lambda *operands: _one_by_one(kernels.matmul_reference, *operands),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchspill.errors import OperandError
 from torchspill.ops import cublas, native
-from torchspill.ops.ggml import GGMLBuilder
+from torchspill.ops.ggml import GGMLBuilder, GGMLInt8Builder
 from torchspill.ops.kernels import Argument, Kernels
 from torchspill.ops.operands import (
     FLOATS,
@@ -21,6 +21,8 @@ from torchspill.ops.operands import (
 )
 from torchspill.ops.registry import Op, is_plain
 from torchspill.ops.tiles import multiply_by_tiles
+from torchspill.ops.toolchain import NEON_DOT, chosen_kernels
+from torchspill.quant import rounding
 from torchspill.quant.blocks import decode
 from torchspill.quant.formats import Format, stored_format
 
@@ -41,10 +43,11 @@ def dense_shape(qdata: Tensor, format: Format) -> tuple[int, ...]:
 
 def multiply(x: Tensor, qdata: Tensor, bias: Tensor | None, format: Format, transpose: bool) -> Tensor:
     """``x`` times the weight or its transpose, plus ``bias``, in the dtype of ``x``."""
+    operands = x, qdata, bias, format.name, transpose, rounds_input(format)
     if is_plain(x, qdata, x if bias is None else bias):
-        return _matmul_op.directly(x, qdata, bias, format.name, transpose)  # type: ignore[no-any-return]
+        return _matmul_op.directly(*operands)  # type: ignore[no-any-return]
     check_tensors(_OP, x=x, qdata=qdata, **({} if bias is None else {"bias": bias}))
-    return _matmul_op(x, qdata, bias, format.name, transpose)  # type: ignore[no-any-return]
+    return _matmul_op(*operands)  # type: ignore[no-any-return]
 
 
 def dequantize(qdata: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
@@ -53,6 +56,18 @@ def dequantize(qdata: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
 
 def library_for(tensor: Tensor, format: Format) -> Kernels | None:
     return native.kernels_for(GGMLBuilder, tensor) if format.planes else None
+
+
+def rounds_input(format: Format) -> bool:
+    return rounding.rounds_input() and format.dtype is None
+
+
+def integer_library_for(tensor: Tensor, format: Format, is_forward: bool) -> Kernels | None:
+    """Without one, the input is rounded in PyTorch and multiplied in floats."""
+    # The other product is in pairs of int16, at which NEON is no faster than at floats.
+    if not (tensor.is_cpu and format.planes) or (not is_forward and chosen_kernels() == NEON_DOT):
+        return None
+    return native.library_of(GGMLInt8Builder)  # type: ignore[no-any-return]
 
 
 def _checked(
@@ -74,22 +89,36 @@ def _checked(
     return shape
 
 
-def _matmul_fake(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+def _matmul_fake(
+    x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool, round_input: bool = False
+) -> Tensor:
     shape = _checked(x, qdata, bias, stored_format(name), transpose)
     return x.new_empty((*x.shape[:-1], shape[not transpose]))
 
 
-def matmul_reference(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+def matmul_reference(
+    x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool, round_input: bool = False
+) -> Tensor:
     format = stored_format(name)
     shape = _checked(x, qdata, bias, format, transpose)
-    return multiply_by_tiles(
-        x, shape, lambda tile: _dequantize_reference(qdata[tile], format, torch.float32), bias, transpose
+
+    def tile_of(channels: slice) -> Tensor:
+        return _dequantize_reference(qdata[channels], format, torch.float32)
+
+    return multiply_by_tiles(rounding.rounded(x) if round_input else x, shape, tile_of, bias, transpose).to(
+        x.dtype
     )
 
 
-def matmul(x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool) -> Tensor:
+def matmul(
+    x: Tensor, qdata: Tensor, bias: Tensor | None, name: str, transpose: bool, round_input: bool = False
+) -> Tensor:
     format = stored_format(name)
-    kernels = library_for(x, format)
+    rounding.note_product()
+    kernels = integer_library_for(x, format, transpose) if round_input else library_for(x, format)
+    if kernels is None and round_input:
+        _checked(x, qdata, bias, format, transpose)
+        return matmul(rounding.rounded(x), qdata, bias, name, transpose).to(x.dtype)
     if kernels is None:
         return matmul_reference(x, qdata, bias, name, transpose)
     shape, leading = _checked(x, qdata, bias, format, transpose), x.shape[:-1]
@@ -115,16 +144,17 @@ def _for_kernel(qdata: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, qdata, bias, ctx.format, ctx.transpose = inputs
+    _, qdata, bias, ctx.format, ctx.transpose, ctx.round_input = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
     ctx.save_for_backward(qdata)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     for_x, _, for_bias, *_ = ctx.needs_input_grad
-    grad_x = _matmul_op(grad, *ctx.saved_tensors, None, ctx.format, not ctx.transpose) if for_x else None
+    settings = ctx.format, not ctx.transpose, ctx.round_input
+    grad_x = _matmul_op(grad, *ctx.saved_tensors, None, *settings) if for_x else None
     grad_bias = bias_gradient(grad, ctx.bias_dtype) if for_bias else None
-    return grad_x, None, grad_bias, None, None
+    return grad_x, None, grad_bias, None, None, None
 
 
 def _dequantize_reference(qdata: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
@@ -147,7 +177,8 @@ def _dequantize(qdata: Tensor, name: str, dtype: torch.dtype) -> Tensor:
 
 
 _matmul_op = Op(
-    "ggml_matmul(Tensor x, Tensor qdata, Tensor? bias, str format, bool transpose) -> Tensor",
+    "ggml_matmul(Tensor x, Tensor qdata, Tensor? bias, str format, bool transpose, bool round_input=False) "
+    "-> Tensor",
     matmul,
     _matmul_fake,
     save=_save,

@@ -18,6 +18,7 @@ from torch.nn import functional
 from torchspill import _torch as private
 from torchspill import _torchscript
 from torchspill.errors import OperandError, TorchspillError
+from torchspill.quant import rounding
 from torchspill.quant.origin import Origin, called_by
 from torchspill.quant.pieces import Index, pieces
 from torchspill.quant.read_only import run_on_stand_ins
@@ -141,11 +142,12 @@ class PackedTensor(Shardable, Tensor):
             self._origin.was_read = read
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(self._PARTS), (*self._settings(), self.dtype, self._transposed)
+        """The compiler guards on the context, so it compiles again where products round otherwise."""
+        return list(self._PARTS), (*self._settings(), self.dtype, self._transposed, rounding.rounds_input())
 
     @classmethod
     def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any = None, *_: Any) -> Self:
-        tensor = cls(*(parts[name] for name in cls._PARTS), *context)
+        tensor = cls(*(parts[name] for name in cls._PARTS), *context[:-1])
         if shape is None or all(type(size) is int for size in shape):
             return tensor
         # The compiler looks for its own symbols in the shape, and not for expressions in those of the parts.
@@ -156,7 +158,9 @@ class PackedTensor(Shardable, Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if private.is_marked_parameter(self):
             return torch.nn.Parameter, (self.detach(), False)
-        return type(self), (*self.parts(), *self._settings(), self.dtype, self._transposed)
+        recipe = type(self), (*self.parts(), *self._settings(), self.dtype, self._transposed)
+        # torch 2.11 keys its cache of compiled graphs by this, and not by the context.
+        return (*recipe, {"rounds": True}) if private.is_being_compiled() and rounding.rounds_input() else recipe
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         result = memo[id(self)] = self._map(lambda part: copy.deepcopy(part, memo))
@@ -269,6 +273,10 @@ def _matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
     return multiply(input, other, None, transpose=False)
 
 
+def _mm(input: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Any:
+    return NotImplemented if rest or input.dim() != 2 else _matmul(input, mat2, **options)
+
+
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Any:
     if (
         rest
@@ -376,7 +384,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
-    torch.addmm: _addmm,
+    **dict.fromkeys((torch.mm, Tensor.mm), _mm),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
     Tensor.copy_: _copy,
     Tensor.data_ptr: functools.partial(_refuse_address, error=_NoPointerError),
     Tensor.untyped_storage: _refuse_address,
@@ -396,7 +405,8 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """None where the op needs dense values."""
     first = args[0]
     if op is aten.mm.default or op is aten.addmm.default:
-        result = (_matmul if op is aten.mm.default else _addmm)(*args, **kwargs)
+        with rounding.paused():
+            result = (_matmul if op is aten.mm.default else _addmm)(*args, **kwargs)
         return None if result is NotImplemented else result
     if not isinstance(first, PackedTensor):
         return None

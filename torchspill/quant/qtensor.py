@@ -59,7 +59,8 @@ class QTensor(PackedTensor):
         return kernels.multiply(x, self.qdata, bias, stored_format(self.ggml_dtype), transpose)
 
     def _grouped_product(self, x: Tensor, offs: Tensor) -> Tensor:
-        return grouped_matmul(x, self.qdata, offs, self.ggml_dtype, not self._transposed)  # type: ignore[no-any-return]
+        rounds = kernels.rounds_input(stored_format(self.ggml_dtype))
+        return grouped_matmul(x, self.qdata, offs, self.ggml_dtype, not self._transposed, rounds)  # type: ignore[no-any-return]
 
     def _decode(self, index: Index, dtype: torch.dtype) -> Tensor:
         return kernels.dequantize(self.qdata[index], stored_format(self.ggml_dtype), dtype)

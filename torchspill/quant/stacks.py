@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from torchspill import _torch as private
 from torchspill.errors import TorchspillError
+from torchspill.quant import rounding
 from torchspill.quant.experts import Experts, Update
 from torchspill.quant.origin import called_by
 from torchspill.quant.packed import PackedTensor, is_an_alias, transposes, wrapper
@@ -199,7 +200,7 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = _derived(experts, op, args, kwargs)
         if result is not NotImplemented:
             return result
-    with torch.no_grad():
+    with torch.no_grad(), rounding.paused():
         return _product(op, args, kwargs)
 
 

@@ -180,18 +180,19 @@ def test_a_missing_or_foreign_part_is_named(tmp_path):
         load(first.rename(tmp_path / "renamed.gguf"))
 
 
-def test_experts_in_k_quants_and_in_a_format_that_only_gguf_decodes(tmp_path):
+@pytest.mark.parametrize(("first", "second"), [("Q4_K", "IQ4_NL"), ("IQ2_XS", "MXFP4")])
+def test_experts_in_other_formats_and_in_one_that_only_gguf_decodes(tmp_path, first, second):
     plain = tiny("qwen3_moe", hidden_size=256, num_hidden_layers=1)
     tensors, experts = tensors_of(plain), plain.model.layers[0].mlp.experts
     gate, up = experts.gate_up_proj.data.chunk(2, dim=1)
     for job, stack, kind in (
-        ("gate", gate, "Q4_K"),
-        ("up", up, "Q4_K"),
-        ("down", experts.down_proj, "IQ4_NL"),
+        ("gate", gate, first),
+        ("up", up, first),
+        ("down", experts.down_proj, second),
     ):
         shape = gguf.quant_shape_to_byte_shape(stack.shape, gguf.GGMLQuantizationType[kind])
         blocks = np.random.default_rng(len(job)).integers(0, 16, shape, np.uint8)  # So the scales are small.
         tensors[f"blk.0.ffn_{job}_exps.weight"] = (blocks, kind)
         stack.data.copy_(torch.tensor(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])))
     assert_same_model(model := load(write(plain, tmp_path / "model.gguf", tensors)), plain)
-    assert {each.ggml_dtype for each in model.model.layers[0].mlp.experts.parameters()} == {"Q4_K", "IQ4_NL"}
+    assert {each.ggml_dtype for each in model.model.layers[0].mlp.experts.parameters()} == {first, second}

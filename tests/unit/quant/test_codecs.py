@@ -27,7 +27,7 @@ def assert_encodes_as_gguf(values, name):
     assert quantize(torch.tensor(values), name).qdata.numpy().tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("name", [*SIMPLE, "F32", "F16", "BF16"])
+@pytest.mark.parametrize("name", [*SIMPLE, "MXFP4", "F32", "F16", "BF16"])
 def test_simple_encoders_give_ggufs_bytes(name):
     values = torch.randn(3, 700, 160) * torch.logspace(-9, 3, 700)[:, None]
     values[0, :50], values[0, 50:99], values[1, :200] = 0, 1, torch.randint(-8, 9, (200, 160))
@@ -38,7 +38,7 @@ MAGNITUDES = st.floats(2**-100, 2**14, width=32)
 VALUES = st.one_of(st.just(0.0), MAGNITUDES, MAGNITUDES.map(lambda value: -value))
 
 
-@given(arrays(np.float32, 64, elements=VALUES), st.sampled_from(SIMPLE))
+@given(arrays(np.float32, 64, elements=VALUES), st.sampled_from([*SIMPLE, "MXFP4"]))
 def test_any_block_gives_ggufs_bytes(values, name):
     assert_encodes_as_gguf(values, name)
 
@@ -55,6 +55,11 @@ def test_decoders_give_ggufs_values(path):
             for dtype in FLOATS:
                 actual = QTensor(layout(tensor.qdata), name).dequantize(dtype)
                 assert actual.dtype == dtype and torch.equal(actual, decoded(tensor).to(dtype)), name
+
+
+def test_every_exponent_of_mxfp4(path):
+    qdata = torch.cat([torch.arange(253)[:, None], torch.randint(256, (253, 16))], dim=1).byte()
+    assert torch.equal((tensor := QTensor(qdata, "MXFP4")).dequantize(), decoded(tensor))
 
 
 def test_the_sums_of_q8_1_and_q8_k():
@@ -80,6 +85,8 @@ def test_k_quants_are_as_accurate_as_ggmls(name):
 def test_any_block_comes_back_within_a_step(values, name):
     values = torch.tensor(values)
     step = 2 * values.abs().max() / ((1 << FORMATS[name].bits) - 2)
+    if name == "MXFP4":  # Its top level may be three quarters of the largest value.
+        step = values.abs().max() / 4
     assert (decoded(quantize(values, name)) - values).abs().max() <= 1.2 * step + 2e-5
 
 
@@ -99,7 +106,7 @@ def test_names_shapes_and_dtypes():
         (torch.tensor(1.0), "q4_0", "scalar"),
         (torch.ones(2, 288), "q4_k", r"\[2, 288\].*multiple of the block size, 256"),
         (torch.ones(32), "q3_0", "'q3_0'.*Q4_0"),
-        (torch.ones(32), "iq4_nl", "The formats are"),
+        (torch.ones(32), "iq2_xs", "The formats are"),
         (torch.ones(32, dtype=torch.int32), "q4_0", "floats.*int32"),
         ([1.0] * 32, "q4_0", "not list"),
         *(

@@ -1,19 +1,12 @@
 // Products with a weight in GGML's blocks, and its dequantization.
 #include "few_rows.h"
-#include "ggml_blocks.h"
+#include "ggml_weight.h"
 #include "grouped.h"
 
 namespace torchspill {
 namespace {
 
 using ggml::Byte;
-
-template <class Block>
-__attribute__((noinline)) void decode_blocks(const Byte* block, int64_t size, float* to) {
-  for (float* end = to + size; to != end; to += Block::kSize, block += Block::kBytes) {
-    ggml::decode<Block>(block, [=](int at, Floats values) INLINED { store(to + at, values, kWhole); });
-  }
-}
 
 // With 16 lanes, a table gives scaled values as cheaply as bare codes.
 template <class Block>
@@ -25,21 +18,15 @@ template <class Block, int kRows>
 INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Blocks& weight, Range channels,
                                    float* sums);
 
-struct Blocks final : Weight<float> {
-  const Byte* bytes;
-  int64_t type, block_bytes, row_bytes;
-  void (*decode_run)(const Byte*, int64_t, float*);
+struct Blocks final : ggml::Matrix {
   FewRowsKernel<Blocks> kernels[kRowsAtOnce];
 
-  Blocks(const Byte* bytes, int64_t type, int64_t rows, int64_t columns) : bytes(bytes), type(type) {
-    this->rows = rows, this->columns = columns;
-    const bool known = ggml::with_block(type, [&]<class Block>() {
-      column_step = Block::kSize, block_bytes = Block::kBytes, decode_run = decode_blocks<Block>;
+  Blocks(const Byte* bytes, int64_t type, int64_t rows, int64_t columns)
+      : Matrix(bytes, type, rows, columns) {
+    ggml::with_block(type, [&]<class Block>() {
       kernels[0] = multiply_channels<Block, 1>, kernels[1] = multiply_channels<Block, 2>;
       kernels[2] = multiply_channels<Block, 3>, kernels[3] = multiply_channels<Block, 4>;
     });
-    if (!known) throw Status::kFailed;
-    row_bytes = columns / column_step * block_bytes;
   }
 
   void prepare(float* x) const {
@@ -49,16 +36,6 @@ struct Blocks final : Weight<float> {
           Block::prepare(x + i * Block::kSize, x + columns + i * Block::kPrepared);
       }
     });
-  }
-
-  void decode(Range down, Range across, float* tile) const override {
-    const int64_t run_bytes = across.size() / column_step * block_bytes;
-    const Byte* from = bytes + down.start * row_bytes + across.start / column_step * block_bytes;
-    for (int64_t row = 0; row < down.size(); ++row, from += row_bytes, tile += kTileStride) {
-      // Rows are far apart, so the hardware does not see the next tile coming.
-      for (int64_t at = 0; at < run_bytes; at += 64) __builtin_prefetch(from + run_bytes + at + 63, 0, 2);
-      decode_run(from, across.size(), tile);
-    }
   }
 };
 
@@ -121,9 +98,9 @@ KERNEL ggml_matmul(const void* x, Dtype dtype, int64_t rows, const Byte* bytes, 
 }
 
 // Each expert's rows of `x` times its transposed weight; or, for the input's gradient, times the weight.
-KERNEL ggml_grouped_matmul(void* x, Dtype dtype, const int32_t* ends, const Byte* bytes, int64_t type,
-                           int64_t experts, int64_t channels, int64_t columns, int64_t is_gradient,
-                           void* out) {
+KERNEL ggml_grouped_matmul(void* x, Dtype dtype, int64_t, const int32_t* ends, const Byte* bytes,
+                           int64_t type, int64_t experts, int64_t channels, int64_t columns,
+                           int64_t is_gradient, void* out) {
   return guarded([&] {
     const Blocks stack(bytes, type, experts * channels, columns);
     grouped::multiply({x, dtype, is_gradient ? channels : columns}, stack, ends, experts, is_gradient,

@@ -5,8 +5,11 @@
 // bare codes, and scale the sums:
 //   prepare(x, prepared) works out kPrepared floats from a block's worth of an input;
 //   dot(block, x, prepared, sum) adds the product to `sum`.
+// A block of 256 has read_scales(block), which gives 16 scales, or 8 and then their offsets.
 // Blocks are read as bytes, since they need not be aligned.
 #pragma once
+
+#include <array>
 
 #include "convert.h"
 
@@ -180,7 +183,10 @@ class Sixteen {
     UNROLL for (int i = 0; i < 16; i += kLanes) store(held_ + i, values(i), kWhole);
     asm("" : "+m"(held_));
   }
-  INLINE Floats from(int index) const { return load(held_ + index, kWhole); }
+  template <class Vector = Floats>
+  INLINE Vector from(int index) const {
+    return read<Vector>(held_ + index, sizeof(Vector) / sizeof(float));
+  }
   INLINE Floats operator[](int index) const { return splat(held_[index]); }
 
  private:
@@ -194,12 +200,16 @@ struct Words {
 };
 
 struct Q2_K : layout::Q2_K {
+  static INLINE Sixteen read_scales(const Byte* block) {
+    return Sixteen([=](int i) INLINED { return half_at(block + 80) * to_floats(bytes_at(block + i) & 15); });
+  }
+  static INLINE Sixteen read_offsets(const Byte* block) {
+    return Sixteen([=](int i) INLINED { return -half_at(block + 82) * to_floats(bytes_at(block + i) >> 4); });
+  }
+
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
-    const Sixteen scales([=](int i)
-                             INLINED { return half_at(block + 80) * to_floats(bytes_at(block + i) & 15); });
-    const Sixteen offsets([=](int i)
-                              INLINED { return -half_at(block + 82) * to_floats(bytes_at(block + i) >> 4); });
+    const Sixteen scales = read_scales(block), offsets = read_offsets(block);
     UNROLL for (int i = 0; i < 64; i += kLanes) {
       const Ints bytes = bytes_at(block + 16 + i);
       UNROLL for (int pair = 0; pair < 4; ++pair) {
@@ -211,15 +221,18 @@ struct Q2_K : layout::Q2_K {
 };
 
 struct Q3_K : layout::Q3_K {
-  template <class Emit>
-  static INLINE void decode(const Byte* block, Emit emit) {
+  static INLINE Sixteen read_scales(const Byte* block) {
     const uint32_t a = word_at<uint32_t>(block + 96), b = word_at<uint32_t>(block + 100),
                    tops = word_at<uint32_t>(block + 104);
     auto join = [](uint32_t low, uint32_t top)
                     INLINED { return (low & 0x0f0f0f0f) | (top & 0x03030303) << 4; };
     const Words small{{join(a, tops), join(b, tops >> 2), join(a >> 4, tops >> 4), join(b >> 4, tops >> 6)}};
-    const Sixteen scales([&](int i)
-                             INLINED { return half_at(block + 108) * to_floats(small.bytes_from(i) - 32); });
+    return Sixteen([&](int i) INLINED { return half_at(block + 108) * to_floats(small.bytes_from(i) - 32); });
+  }
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const Sixteen scales = read_scales(block);
     UNROLL for (int i = 0; i < 64; i += kLanes) {
       const Ints low = bytes_at(block + 32 + i), high = bytes_at(block + i % 32);
       UNROLL for (int pair = 0; pair < 4; ++pair) {
@@ -235,7 +248,6 @@ template <int kId, int kBits>
 struct NibbleSuperBlock : layout::NibbleSuperBlock<kId, kBits> {
   using layout::NibbleSuperBlock<kId, kBits>::kLowAt;
 
-  // Eight scales, and then eight offsets.
   static INLINE Sixteen read_scales(const Byte* block) {
     // They have 6 bits. The last four of each have their top bits in the first four.
     const uint32_t a = word_at<uint32_t>(block + 4), b = word_at<uint32_t>(block + 8),
@@ -295,10 +307,13 @@ struct Q4_K : NibbleSuperBlock<12, 4> {
 using Q5_K = NibbleSuperBlock<13, 5>;
 
 struct Q6_K : layout::Q6_K {
+  static INLINE Sixteen read_scales(const Byte* block) {
+    return Sixteen([=](int i) INLINED { return half_at(block + 208) * signed_bytes_at(block + 192 + i); });
+  }
+
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
-    const Sixteen scales([=](int i)
-                             INLINED { return half_at(block + 208) * signed_bytes_at(block + 192 + i); });
+    const Sixteen scales = read_scales(block);
     UNROLL for (int i = 0; i < 128; i += kLanes) {
       const Ints low = bytes_at(block + i), high = bytes_at(block + 128 + i / 64 * 32 + i % 32);
       UNROLL for (int nibble = 0; nibble < 2; ++nibble) {
@@ -311,6 +326,10 @@ struct Q6_K : layout::Q6_K {
 };
 
 struct Q8_K : layout::Q8_K {
+  static INLINE Sixteen read_scales(const Byte* block) {
+    return Sixteen([=](int) INLINED { return splat(word_at<float>(block)); });
+  }
+
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
     const Floats scale = splat(word_at<float>(block));
@@ -320,13 +339,72 @@ struct Q8_K : layout::Q8_K {
   }
 };
 
+// --- Nibbles that name levels in a table ---
+
+// Emits the 32 values from `at` on.
+template <class Block, class Emit>
+INLINE void decode_levels(const Byte* block, int at, Floats scale, Emit emit) {
+#if defined(__AVX512F__)
+  const Floats table = scale * Block::template levels<Floats>();
+  const Ints bytes = bytes_at(block + Block::kLowAt + at / 2);
+  emit(at, _mm512_permutexvar_ps(__m512i(bytes), table));
+  emit(at + 16, _mm512_permutexvar_ps(__m512i(bytes >> 4), table));
+#elif defined(__AVX2__)
+  // Widening is cheapest from memory.
+  using Table = int8_t __attribute__((vector_size(16)));
+  auto levels = layout::look_up(layout::Codes(Block::template levels<Table>()),
+                                Block::template nibbles<Block::kLowAt, layout::TwoRuns>(block, at));
+  asm("" : "+m"(levels));
+  UNROLL for (int i = 0; i < 32; i += kLanes) {
+    emit(at + i, signed_bytes_at(reinterpret_cast<const Byte*>(&levels) + i) * scale);
+  }
+#endif
+}
+
+struct IQ4_NL : layout::IQ4_NL {
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    decode_levels<IQ4_NL>(block, 0, half_at(block), emit);
+  }
+};
+
+struct IQ4_XS : layout::IQ4_XS {
+  static INLINE Sixteen read_scales(const Byte* block) {
+    const Bits low = word_at<uint32_t>(block + 4) - Bits{}, high = word_at<uint16_t>(block + 2) - Bits{};
+    return Sixteen([=](int i) INLINED {
+      const Bits part = Bits(by_lane([=](int lane) { return (i + lane) % 8; }));
+      return half_at(block) * to_floats(Ints((low >> 4 * part & 15) | (high >> 2 * part & 3) << 4) - 32);
+    });
+  }
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    const Sixteen scales = read_scales(block);
+    UNROLL for (int part = 0; part < 8; ++part) decode_levels<IQ4_XS>(block, 32 * part, scales[part], emit);
+  }
+};
+
+struct MXFP4 : layout::MXFP4 {
+  // A load broadcasts a scale from here for less than it takes to compute one.
+  static constexpr auto kScales = [] {
+    std::array<float, 256> scales{0x1p-128f};
+    for (int i = 1; i < 256; ++i) scales[i] = 2 * scales[i - 1];
+    return scales;
+  }();
+
+  template <class Emit>
+  static INLINE void decode(const Byte* block, Emit emit) {
+    decode_levels<MXFP4>(block, 0, splat(kScales[*block]), emit);
+  }
+};
+
 template <class Block, class Emit>
 INLINE void decode(const Byte* block, Emit emit) {
   if constexpr (kLanes > 4) return Block::decode(block, emit);
   // Unrolled whole, a block of 256 takes long to compile.
   UNROLL_TWICE for (unsigned index = 0; index < Block::kSize / layout::kRun; ++index) {
     const int at = index * layout::kRun;
-    const layout::Run run = Block::run_at(block, at);
+    const layout::Run run = layout::run_at<Block>(block, at);
     using Narrow = uint8_t __attribute__((vector_size(layout::kRun)));
     using Middle = uint16_t __attribute__((vector_size(2 * layout::kRun)));
     using Wide = int32_t __attribute__((vector_size(4 * layout::kRun)));
@@ -343,8 +421,8 @@ INLINE void decode(const Byte* block, Emit emit) {
 // Calls body<Block>() for the format with this GGML id. False if there is none.
 template <class Body>
 bool with_block(int64_t type, Body body) {
-  return layout::with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K>(type,
-                                                                                                     body);
+  return layout::with_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_NL,
+                             IQ4_XS, MXFP4>(type, body);
 }
 
 }  // namespace torchspill::ggml

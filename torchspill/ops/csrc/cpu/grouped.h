@@ -7,8 +7,7 @@
 // threads nor on the other experts.
 #pragma once
 
-#include <vector>
-
+#include "batches.h"
 #include "few_rows.h"
 
 namespace torchspill::grouped {
@@ -17,12 +16,6 @@ constexpr int64_t kRowsOfABatch = 64, kChannels = 192, kGradientDepth = 64;
 constexpr int kHeight = 6, kVectors = kRegisters / 8;
 constexpr int kQuad = 4, kRowsInAVector = kLanes / kQuad;
 constexpr int64_t kPanelStride = kTile * kRowsInAVector + kLanes, kSumsStride = kQuad * kRowsOfABatch + 16;
-
-// Some rows of one expert, whose channels begin at `first_channel` of the stack.
-struct Batch {
-  Range rows;
-  int64_t first_channel;
-};
 
 // One thread's.
 struct Workspace {
@@ -81,31 +74,6 @@ INLINE void in_even_runs(int size, Body body) {
   }
 }
 
-// A matrix of any element type.
-struct Matrix {
-  void* elements;
-  Dtype dtype;
-  int64_t width;
-
-  // Calls body(first element) with its type.
-  template <class Body>
-  INLINE void from(int64_t row, int64_t column, Body body) const {
-    with_element(dtype,
-                 [&]<class Element>() { body(static_cast<Element*>(elements) + row * width + column); });
-  }
-
-  void read(Range rows, Range columns, float* to) const {
-    from(rows.start, columns.start, [&](const auto* row) {
-      for (int64_t index = 0; index < rows.size(); ++index, row += width, to += kTileStride) {
-        for_each_vector(columns.size(),
-                        [=](int64_t i, auto count) INLINED { store(to + i, load(row + i, count), kWhole); });
-      }
-    });
-  }
-};
-
-inline Range shifted(Range range, int64_t by) { return {range.start + by, range.stop + by}; }
-
 // A vector of the panel holds four neighbours from each of kRowsInAVector rows.
 inline void fill_panel(const float* inputs, int64_t rows, int64_t depth, float* panel) {
   for (int64_t row = 0; row < round_up(rows, kRowsInAVector); ++row) {
@@ -115,8 +83,8 @@ inline void fill_panel(const float* inputs, int64_t rows, int64_t depth, float* 
   }
 }
 
-inline void forward(const Matrix& x, const Weight<float>& stack, Batch batch, Range channels,
-                    const Matrix& out, Workspace& own) {
+inline void forward(const Elements& x, const Weight<float>& stack, Batch batch, Range channels,
+                    const Elements& out, Workspace& own) {
   const int64_t rows = batch.rows.size(), vectors = divide_up(rows, kRowsInAVector);
   for (int64_t i = 0; i < round_up(channels.size(), kHeight); ++i)
     std::fill_n(own.sums + i * kSumsStride, vectors * kLanes, 0.0f);
@@ -144,8 +112,8 @@ inline void forward(const Matrix& x, const Weight<float>& stack, Batch batch, Ra
   });
 }
 
-inline void input_gradient(const Matrix& grad, const Weight<float>& stack, Batch batch, Range columns,
-                           const Matrix& out, Workspace& own) {
+inline void input_gradient(const Elements& grad, const Weight<float>& stack, Batch batch, Range columns,
+                           const Elements& out, Workspace& own) {
   const int64_t rows = batch.rows.size();
   std::fill_n(own.sums, rows * kSumsStride, 0.0f);
   for (int64_t piece = 0; piece * kGradientDepth < grad.width; ++piece) {
@@ -169,16 +137,9 @@ inline void input_gradient(const Matrix& grad, const Weight<float>& stack, Batch
 
 // `stack` has the experts' channels one after another. `ends` says where each expert's rows of `x` end.
 template <class Packed>
-void multiply(const Matrix& x, const Packed& stack, const int32_t* ends, int64_t experts, bool is_gradient,
-              const Matrix& out) {
-  std::vector<Batch> batches;
-  for (int64_t expert = 0, start = 0; expert < experts; start = ends[expert++]) {
-    const int64_t rows = ends[expert] - start, count = divide_up(rows, kRowsOfABatch);
-    for (int64_t i = 0; i < count; ++i) {
-      const Range part{rows * i / count, rows * (i + 1) / count};
-      batches.push_back({shifted(part, start), expert * (stack.rows / experts)});
-    }
-  }
+void multiply(const Elements& x, const Packed& stack, const int32_t* ends, int64_t experts, bool is_gradient,
+              const Elements& out) {
+  const std::vector<Batch> batches = batches_of(ends, experts, stack.rows, kRowsOfABatch, 1);
   const int64_t step = is_gradient ? kTile : kChannels, across = divide_up(out.width, step);
   const int64_t tasks = int64_t(batches.size()) * across;
   const int64_t threads = std::min(tasks, threads_for(double(batches.size()) * x.width * out.width));

@@ -1,4 +1,4 @@
-"""Fits K-quant blocks by least squares. The format fixes no rule for this, so the bytes differ from ggml's.
+"""Fits K-quant and IQ4 blocks by least squares. No rule is fixed for this, so the bytes differ from ggml's.
 
 Each part gets a step and an offset of its own, from a search over how far its levels stretch. Those are
 rounded to the block's small integers, and then the integers' neighbours are tried.
@@ -15,9 +15,12 @@ from torchspill.quant.blocks import Numbers
 from torchspill.quant.formats import Format
 
 
-def fit_k_quant(blocks: Tensor, format: Format) -> Numbers:
-    values = blocks.unflatten(1, (-1, format.part)).permute(2, 1, 0).contiguous()
+def fit_by_search(blocks: Tensor, format: Format) -> Numbers:
+    values = blocks.unflatten(1, (-1, format.part or format.block)).permute(2, 1, 0).contiguous()
     steps, depths = _search(values, format)
+    if format.part is None:
+        d = _as_stored(steps)
+        return Numbers(_codes(values, d, format), d.t())
     low, high = format.scale_range
     d = _as_stored(_peak(steps) / (low or high))
     dmin = _as_stored(depths.amax(0) / high)
@@ -27,9 +30,9 @@ def fit_k_quant(blocks: Tensor, format: Format) -> Numbers:
     for up, down in itertools.product((0, -1, 1), (0, -1, 1) if format.has_offset else (0,)):
         scales, minimums = (nearest_scales + up).clamp(low, high), (nearest_minimums + down).clamp(0, high)
         lifted, step = values + dmin * minimums, d * scales
-        best.offer(_codes(lifted, step, format).mul_(step).sub_(lifted).square_().sum(0), scales, minimums)
+        best.offer(_levels(lifted, step, format).mul_(step).sub_(lifted).square_().sum(0), scales, minimums)
     scales, minimums = best.choice
-    codes = (_codes(values + dmin * minimums, d * scales, format) + format.zero).permute(2, 1, 0).flatten(1)
+    codes = _codes(values + dmin * minimums, d * scales, format)
     if format.has_offset:
         return Numbers(codes, d[:, None], dmin[:, None], scales.t(), minimums.t())
     return Numbers(codes, d[:, None], None, scales.t())
@@ -57,10 +60,14 @@ def _search(values: Tensor, format: Format) -> list[Tensor]:
         start = -values.amin(0).clamp(max=0)
         extent, levels = values.amax(0) + start, (1 << format.bits) - 1
     else:
-        start, extent, levels = torch.zeros_like(total), -_peak(values), format.zero
+        start, extent, levels = (
+            torch.zeros_like(total),
+            -_peak(values),
+            -min(format.levels, default=-format.zero),
+        )
     lifted, best = values + start, _Best()
-    for stretch in _STRETCHES[format.has_offset]:
-        codes = _codes(lifted, extent / (levels + stretch), format)
+    for stretch in _STRETCHES_OF_A_TABLE if format.levels else _STRETCHES[format.has_offset]:
+        codes = _levels(lifted, extent / (levels + stretch), format)
         squares, products, sums = (codes * codes).sum(0), (codes * values).sum(0), codes.sum(0)
         depth = torch.zeros_like(total)
         if format.has_offset:
@@ -77,10 +84,30 @@ _STRETCHES = {
     True: (0.0, -0.6, -0.4, -0.2, 0.2, 0.4, 0.6, 0.8, 1.0),
     False: (0.0, -1.0, -0.8, -0.6, -0.45, -0.3, -0.15, 0.15, 0.3, 0.5, 0.7, 0.9),
 }
+# Its levels are not symmetric, so the last few turn it over.
+_STRETCHES_OF_A_TABLE = (0.0, -20.0, -13.0, -6.0, 6.0, 13.0, -232.0, -240.0, -248.0)
+
+
+def _nearest_in_table(ratios: Tensor, format: Format) -> Tensor:
+    levels = ratios.new_tensor(format.levels)
+    return torch.bucketize(ratios, (levels[1:] + levels[:-1]) / 2)
+
+
+def _levels(lifted: Tensor, step: Tensor, format: Format) -> Tensor:
+    """The nearest to each value, in steps."""
+    ratios = lifted * _inverse(step)
+    if format.levels:
+        return ratios.new_tensor(format.levels).take(_nearest_in_table(ratios, format))
+    return ratios.round_().clamp_(-format.zero, (1 << format.bits) - 1 - format.zero)
 
 
 def _codes(lifted: Tensor, step: Tensor, format: Format) -> Tensor:
-    return (lifted * _inverse(step)).round_().clamp_(-format.zero, (1 << format.bits) - 1 - format.zero)
+    """With a row for each block."""
+    if format.levels:
+        codes = _nearest_in_table(lifted * _inverse(step), format)
+    else:
+        codes = _levels(lifted, step, format) + format.zero
+    return codes.permute(2, 1, 0).flatten(1)
 
 
 def _peak(values: Tensor) -> Tensor:
