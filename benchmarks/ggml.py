@@ -50,6 +50,8 @@ _quantize = _function(_base, "quantize_chunk", c_size_t, c_int, c_void_p, c_void
 _plan = _function(_cpu, "graph_plan", Plan, c_void_p, c_int, c_void_p)
 _compute = _function(_cpu, "graph_compute", c_int, c_void_p, ctypes.POINTER(Plan))
 
+_SILENCE = ctypes.CFUNCTYPE(None)(lambda: None)
+_function(_base, "log_set", None, c_void_p, c_void_p)(_SILENCE, None)
 _registry = _function(_cpu, "backend_cpu_reg", c_void_p)()
 _device = _function(_base, "backend_reg_dev_get", c_void_p, c_void_p, c_size_t)(_registry, 0)
 _PLAIN = _function(_base, "backend_cpu_buffer_type", c_void_p)()

@@ -31,6 +31,7 @@ from torchspill.memory.report.page import timeline_page
 from torchspill.memory.report.stats import Stats, collect_stats
 from torchspill.memory.report.text import format_report
 from torchspill.memory.stateful import Ledger
+from torchspill.memory.stateful.storage import PagedStorage
 from torchspill.memory.tiers.disk import DiskTier
 from torchspill.quant.packed import PackedTensor
 
@@ -170,7 +171,8 @@ class Manager:
             if not discard:
                 pager.catch_up_all()
             pager.tidy()
-            storages = list(pager.storages)
+            # The traceback of an interrupt in its finalizer may keep one that has died.
+            storages = [storage for storage in pager.storages if storage.backing.alive]
             for storage in storages:
                 if storage.resident is not None or storage.is_pinned():
                     raise TorchspillError(
@@ -181,7 +183,7 @@ class Manager:
                 for storage in storages:
                     pager.discard(storage)
             else:
-                self._make_ordinary()
+                self._make_ordinary(storages)
                 give_back(storages)
             pager.close()
         self._tracker.stop_saving()
@@ -190,9 +192,9 @@ class Manager:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Manager cannot be pickled or copied. Keep it out of the attributes of a model.")
 
-    def _make_ordinary(self) -> None:
+    def _make_ordinary(self, storages: list[PagedStorage]) -> None:
         pager = self._pager
-        paged = [storage for storage in pager.storages if storage.ordinary is None]
+        paged = [storage for storage in storages if storage.ordinary is None]
         # What is in memory goes first, as it only changes places.
         paged.sort(key=lambda storage: not storage.is_at_hand())
         on_host = sum(storage.nbytes for storage in paged if not storage.on_gpu)
@@ -200,7 +202,7 @@ class Manager:
         if (gpu := pager.gpu) is not None:
             on_gpu = sum(storage.nbytes for storage in paged if storage.on_gpu)
             _check_fits(on_gpu - gpu.room.used_bytes, gpu.gpu.capacity() - gpu.gpu.usage().now, "GPU memory")
-        for storage in [storage for storage in pager.storages if storage.lives_in_its_window()]:
+        for storage in [storage for storage in storages if storage.lives_in_its_window()]:
             pager.resizable(storage)
         for storage in paged:
             pager.make_ordinary(storage, storage.outside() or pager.copy_out(storage, 0, storage.nbytes))

@@ -160,7 +160,9 @@ class PackedTensor(Shardable, Tensor):
             return torch.nn.Parameter, (self.detach(), False)
         recipe = type(self), (*self.parts(), *self._settings(), self.dtype, self._transposed)
         # torch 2.11 keys its cache of compiled graphs by this, and not by the context.
-        return (*recipe, {"rounds": True}) if private.is_being_compiled() and rounding.rounds_input() else recipe
+        return (
+            (*recipe, {"rounds": True}) if private.is_being_compiled() and rounding.rounds_input() else recipe
+        )
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         result = memo[id(self)] = self._map(lambda part: copy.deepcopy(part, memo))

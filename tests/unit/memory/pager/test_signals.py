@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import random
 import signal
+import sys
 
 import pytest
 import torch
@@ -54,6 +55,17 @@ def test_training_goes_on_after_interrupts(on_alarm):
     assert_same_bits(*results)
     assert manager.stats().peak_bytes["cpu"] <= 256 << 10 and signal.getsignal(signal.SIGALRM) is interrupt
     manager.close()
+
+
+def test_closing_passes_over_what_has_died_and_is_still_referred_to(manager):
+    """The traceback of an interrupt in a finalizer keeps its frame, as this does."""
+    kept, dying, frames = paged(manager, torch.ones(90_000)), paged(manager, torch.zeros(90_000)), []
+    sys.setprofile(lambda frame, *_: frames.append(frame) if frame.f_code.co_name == "__del__" else None)
+    del dying
+    gc.collect()
+    sys.setprofile(None)
+    manager.close()
+    assert frames and kept.sum() == 90_000
 
 
 def test_a_handler_runs_between_ops(on_alarm, manager):
