@@ -76,11 +76,7 @@ def _run(
 ) -> Tensor:
     format, size = stored_format(name), _checked(x, qdata, offs, name, transpose)
     rounding.note_product()
-    library = (
-        kernels.integer_library_for(x, format, not transpose)
-        if round_input
-        else kernels.library_for(x, format)
-    )
+    library = kernels.integer_library_for(x, format) if round_input else kernels.library_for(x, format)
     if library is None and round_input:
         return _run(rounding.rounded(x), qdata, offs, name, transpose).to(x.dtype)
     routed = rows_by_expert(offs, len(x))

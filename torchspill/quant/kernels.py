@@ -21,7 +21,6 @@ from torchspill.ops.operands import (
 )
 from torchspill.ops.registry import Op, is_plain
 from torchspill.ops.tiles import multiply_by_tiles
-from torchspill.ops.toolchain import NEON_DOT, chosen_kernels
 from torchspill.quant import rounding
 from torchspill.quant.blocks import decode
 from torchspill.quant.formats import Format, stored_format
@@ -62,12 +61,9 @@ def rounds_input(format: Format) -> bool:
     return rounding.rounds_input() and format.dtype is None
 
 
-def integer_library_for(tensor: Tensor, format: Format, is_forward: bool) -> Kernels | None:
+def integer_library_for(tensor: Tensor, format: Format) -> Kernels | None:
     """Without one, the input is rounded in PyTorch and multiplied in floats."""
-    # The other product is in pairs of int16, at which NEON is no faster than at floats.
-    if not (tensor.is_cpu and format.planes) or (not is_forward and chosen_kernels() == NEON_DOT):
-        return None
-    return native.library_of(GGMLInt8Builder)  # type: ignore[no-any-return]
+    return native.library_of(GGMLInt8Builder) if tensor.is_cpu and format.planes else None  # type: ignore[no-any-return]
 
 
 def _checked(
@@ -115,7 +111,7 @@ def matmul(
 ) -> Tensor:
     format = stored_format(name)
     rounding.note_product()
-    kernels = integer_library_for(x, format, transpose) if round_input else library_for(x, format)
+    kernels = integer_library_for(x, format) if round_input else library_for(x, format)
     if kernels is None and round_input:
         _checked(x, qdata, bias, format, transpose)
         return matmul(rounding.rounded(x), qdata, bias, name, transpose).to(x.dtype)

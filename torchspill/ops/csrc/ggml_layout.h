@@ -262,9 +262,9 @@ struct TableBlock
     : Format<kId, kValues, kLow + kValues / 2, kZeroCode == 128 ? 255 : 2 * kZeroCode, kZeroCode> {
   static constexpr int kLowAt = kLow;
 
-  template <class Vector>
-  static SHARED Vector levels() {
-    return Vector{kLevels...};
+  template <class Vector, class Convert>
+  static SHARED Vector levels(Convert convert) {
+    return Vector{convert(kLevels)...};
   }
 
   template <int kWord>

@@ -7,8 +7,6 @@
 
 namespace torchspill {
 
-inline Range shifted(Range range, int64_t by) { return {range.start + by, range.stop + by}; }
-
 // Some rows of one expert, whose channels begin at `first_channel` of the stack.
 struct Batch {
   Range rows;
@@ -32,6 +30,47 @@ std::vector<Batch> batches_of(const End* ends, int64_t experts, int64_t stacked_
   return batches;
 }
 
+// Reading a weight is as much work as multiplying a few rows by it.
+inline int64_t threads_for(const std::vector<Batch>& batches, int64_t depth, int64_t outputs) {
+  const int64_t rows = batches.empty() ? 0 : batches.back().rows.stop;
+  return threads_for((2.0 * batches.size() + rows) * depth * outputs / 8);
+}
+
+struct Task {
+  int64_t batch;
+  Range outputs;
+};
+
+// Divides the outputs of each of `some` batches at multiples of `step`, which divides widest(rows). A task is
+// as wide as that allows, since memory is fastest at long runs, but all threads get some.
+template <class Widest>
+std::vector<Task> tasks_of(const std::vector<Batch>& batches, Range some, int64_t outputs, int64_t step,
+                           int64_t threads, Widest widest) {
+  const int64_t steps = divide_up(outputs, step),
+                least = threads == 1 ? 1 : divide_up(2 * threads, some.size());
+  std::vector<Task> tasks;
+  for (int64_t batch = some.start; batch < some.stop; ++batch) {
+    int64_t parts = std::max(least, divide_up(outputs, widest(batches[batch].rows.size())));
+    parts = std::min(steps, parts);
+    auto edge = [=](int64_t index) { return std::min(outputs, steps * index / parts * step); };
+    for (int64_t i = 0; i < parts; ++i) tasks.push_back({batch, {edge(i), edge(i + 1)}});
+  }
+  return tasks;
+}
+
+// Calls body<kSize>(start) for runs of at most kMost that cover `size`. They are even, as a short one is
+// slow.
+template <int kMost, class Body>
+INLINE void in_even_runs(int size, Body body) {
+  for (int start = 0, runs = divide_up(size, kMost); runs; --runs) {
+    const int length = (size - start) / runs;
+    [&]<int... kLess>(std::integer_sequence<int, kLess...>) INLINED {
+      ((length == kLess + 1 ? body.template operator()<kLess + 1>(start) : void()), ...);
+    }(std::make_integer_sequence<int, kMost>{});
+    start += length;
+  }
+}
+
 // A matrix of any element type.
 struct Elements {
   void* data;
@@ -42,6 +81,12 @@ struct Elements {
   template <class Body>
   INLINE void from(int64_t row, int64_t column, Body body) const {
     with_element(dtype, [&]<class Element>() { body(static_cast<Element*>(data) + row * width + column); });
+  }
+
+  Region bytes_of(Range rows, Range columns) const {
+    const int64_t each = dtype == Dtype::kFloat32 ? 4 : 2;
+    return {uintptr_t(data) + (rows.start * width + columns.start) * each, columns.size() * each, rows.size(),
+            width * each};
   }
 
   // As floats, whose rows are kTileStride apart.

@@ -36,12 +36,15 @@ struct Codes final : Weight<float> {
     this->rows = rows, this->columns = columns, this->column_step = 64;
   }
 
+  Region bytes_of(Range down, Range across) const override {
+    return {uintptr_t(codes) + (down.start >> packed) * columns + across.start, across.size(),
+            down.size() >> packed, columns};
+  }
+
   void decode(Range down, Range across, float* tile) const override {
     const int64_t first_group = across.start / group;
     for (int64_t row = down.start; row < down.stop; row += 1 + packed) {
       const int8_t* from = codes + (row >> packed) * columns;
-      // Rows are far apart, so the hardware does not see the next tile coming.
-      for (int64_t at = across.start; at < across.stop; at += 64) __builtin_prefetch(from + at + kTile, 0, 2);
       for (int64_t index = first_group, start = across.start; start < across.stop; ++index) {
         const int64_t stop = std::min(across.stop, (index + 1) * group);
         const int8_t* run = from + start;

@@ -52,7 +52,7 @@ void multiply_few_rows(const float* x, int64_t rows, const Packed& weight,
 template <class Packed>
 void linear(const void* input, Dtype dtype, int64_t rows, const Packed& weight,
             const FewRowsKernel<Packed> (&kernels)[kRowsAtOnce], const float* bias, void* out) {
-  if (rows > kFewRows) return multiply_floats<false>(input, dtype, rows, weight, bias, out);
+  if (rows > kFewRows) return multiply_floats(input, dtype, rows, weight, bias, out);
   Scratch<float> x(rows * few_rows_stride(weight.columns));
   with_element(dtype, [&]<class Element>() {
     prepare_few_rows(static_cast<const Element*>(input), rows, weight, x.data());

@@ -1,6 +1,7 @@
 // Products with a weight in GGML's blocks, and its dequantization.
 #include "few_rows.h"
 #include "ggml_weight.h"
+#include "gradient.h"
 #include "grouped.h"
 
 namespace torchspill {
@@ -9,8 +10,8 @@ namespace {
 using ggml::Byte;
 
 // With 16 lanes, a table gives scaled values as cheaply as bare codes.
-template <class Block>
-constexpr bool kUsesDot = kLanes < 16 && requires { Block::kPrepared; };
+template <class Block, int kRows = 1>
+constexpr bool kUsesDot = kLanes < 16 && kRows == 1 && requires { Block::kPrepared; };
 
 struct Blocks;
 
@@ -44,7 +45,7 @@ INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Block
                                    float* sums) {
   // Enough sums in flight to hide the latency of a multiply-add: from several channels, or from one block.
   constexpr int kChannels = Block::kSize == 32 || (kLanes == 16 && kRows == 1) ? std::max(4 / kRows, 1) : 1;
-  constexpr int kChains = kUsesDot<Block> ? 1 : std::max(4 / kChannels / kRows, 2);
+  constexpr int kChains = kUsesDot<Block, kRows> ? 1 : std::max(4 / kChannels / kRows, 2);
   const int64_t ahead = std::max<int64_t>(kChannels * weight.row_bytes, 4096);
   for (int64_t channel = channels.start; channel < channels.stop; channel += kChannels) {
     const Byte* blocks[kChannels];
@@ -53,14 +54,15 @@ INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Block
     }
     Floats held[kChannels][kRows][kChains] = {};
     for (int64_t index = 0; index < weight.columns / Block::kSize; ++index) {
-      const float* part = x + index * Block::kSize;
+      const float* parts[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) parts[r] = afresh(x + r * x_stride + index * Block::kSize);
       UNROLL for (int c = 0; c < kChannels; ++c) {
-        const Byte* block = blocks[c] + index * Block::kBytes;
+        const Byte* block = afresh(blocks[c] + index * Block::kBytes);
         UNROLL for (int at = 0; at < Block::kBytes; at += 64) __builtin_prefetch(block + ahead + at, 0, 2);
-        if constexpr (kUsesDot<Block>) {
+        if constexpr (kUsesDot<Block, kRows>) {
           const float* prepared = x + weight.columns + index * Block::kPrepared;
           UNROLL for (int r = 0; r < kRows; ++r) {
-            held[c][r][0] = Block::dot(block, part + r * x_stride, prepared + r * x_stride, held[c][r][0]);
+            held[c][r][0] = Block::dot(block, parts[r], prepared + r * x_stride, held[c][r][0]);
           }
         } else {
           int emitted = 0;
@@ -69,7 +71,7 @@ INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Block
             const int chain = (kLanes > 4 ? emitted : (at & 15) / kLanes) % kChains;
             UNROLL for (int r = 0; r < kRows; ++r) {
               Floats& sum = held[c][r][chain];
-              sum = multiply_add(values, load(part + r * x_stride + at, kWhole), sum);
+              sum = multiply_add(values, load(parts[r] + at, kWhole), sum);
             }
             ++emitted;
           });
@@ -88,12 +90,12 @@ INTERLEAVED void multiply_channels(const float* x, int64_t x_stride, const Block
 }  // namespace
 
 // `x` times the transposed weight, plus a bias that may be null; or, without `transpose`, times the weight.
-KERNEL ggml_matmul(const void* x, Dtype dtype, int64_t rows, const Byte* bytes, int64_t type,
-                   int64_t channels, int64_t columns, int64_t transpose, const float* bias, void* out) {
+KERNEL ggml_matmul(void* x, Dtype dtype, int64_t rows, const Byte* bytes, int64_t type, int64_t channels,
+                   int64_t columns, int64_t transpose, const float* bias, void* out) {
   return guarded([&] {
     const Blocks weight(bytes, type, channels, columns);
     if (transpose) return linear(x, dtype, rows, weight, weight.kernels, bias, out);
-    multiply_floats<true>(x, dtype, rows, weight, bias, out);
+    gradient::multiply({x, dtype, channels}, weight, &rows, 1, bias, {out, dtype, columns});
   });
 }
 
@@ -103,8 +105,10 @@ KERNEL ggml_grouped_matmul(void* x, Dtype dtype, int64_t, const int32_t* ends, c
                            int64_t is_gradient, void* out) {
   return guarded([&] {
     const Blocks stack(bytes, type, experts * channels, columns);
-    grouped::multiply({x, dtype, is_gradient ? channels : columns}, stack, ends, experts, is_gradient,
-                      {out, dtype, is_gradient ? columns : channels});
+    const Elements from{x, dtype, is_gradient ? channels : columns},
+        to{out, dtype, is_gradient ? columns : channels};
+    is_gradient ? gradient::multiply(from, stack, ends, experts, nullptr, to)
+                : grouped::multiply(from, stack, ends, experts, to);
   });
 }
 

@@ -341,34 +341,85 @@ struct Q8_K : layout::Q8_K {
 
 // --- Nibbles that name levels in a table ---
 
+// The levels of the 32 codes from `at` on. Each is exact in bfloat16, whose two bytes are looked up apart.
+template <class Block>
+class NamedLevels {
+ public:
+  INLINE NamedLevels(const Byte* block, int at) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    using Table = uint8_t __attribute__((vector_size(16)));
+    // Puts the codes where the steps below take them to their own lanes.
+    const __m256i order = _mm256_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 0, 8, 1, 9, 2, 10, 3, 11,  //
+                                           4, 12, 5, 13, 6, 14, 7, 15, 4, 12, 5, 13, 6, 14, 7, 15);
+    const auto bytes = layout::twice(Block::template bytes<Block::kLowAt>(block, at / 2));
+    const Bits codes =
+        Bits(_mm256_shuffle_epi8(__m256i(bytes), order)) >> Bits{0, 0, 4, 4, 0, 0, 4, 4} & 0x0f0f0f0f;
+    auto byte_of_each = [=](int index) INLINED {
+      return __m256i(layout::look_up(layout::Codes(Block::template levels<Table>([=](int level) INLINED {
+                                       return uint8_t(__builtin_bit_cast(uint32_t, float(level)) >>
+                                                      8 * index);
+                                     })),
+                                     codes));
+    };
+    pairs_[0] = Bits(_mm256_unpacklo_epi8(byte_of_each(2), byte_of_each(3)));
+    pairs_[1] = Bits(_mm256_unpackhi_epi8(byte_of_each(2), byte_of_each(3)));
+#endif
+  }
+  INLINE Floats operator()(int index) const {
+    return Floats(index & 8 ? pairs_[index / 16] & 0xffff0000 : pairs_[index / 16] << 16);
+  }
+
+ private:
+  Bits pairs_[2];
+};
+
 // Emits the 32 values from `at` on.
 template <class Block, class Emit>
 INLINE void decode_levels(const Byte* block, int at, Floats scale, Emit emit) {
 #if defined(__AVX512F__)
-  const Floats table = scale * Block::template levels<Floats>();
+  const Floats table = scale * Block::template levels<Floats>([](int level) INLINED { return float(level); });
   const Ints bytes = bytes_at(block + Block::kLowAt + at / 2);
   emit(at, _mm512_permutexvar_ps(__m512i(bytes), table));
   emit(at + 16, _mm512_permutexvar_ps(__m512i(bytes >> 4), table));
-#elif defined(__AVX2__)
-  // Widening is cheapest from memory.
-  using Table = int8_t __attribute__((vector_size(16)));
-  auto levels = layout::look_up(layout::Codes(Block::template levels<Table>()),
-                                Block::template nibbles<Block::kLowAt, layout::TwoRuns>(block, at));
-  asm("" : "+m"(levels));
-  UNROLL for (int i = 0; i < 32; i += kLanes) {
-    emit(at + i, signed_bytes_at(reinterpret_cast<const Byte*>(&levels) + i) * scale);
-  }
+#else
+  const NamedLevels<Block> levels(block, at);
+  UNROLL for (int i = 0; i < 32; i += kLanes) emit(at + i, levels(i) * scale);
 #endif
 }
 
-struct IQ4_NL : layout::IQ4_NL {
+// Its decode and its dot, from Self::read_scales(block), which can be indexed by the part of 32.
+template <class Self, class Layout>
+struct TableBlock : Layout {
   template <class Emit>
   static INLINE void decode(const Byte* block, Emit emit) {
-    decode_levels<IQ4_NL>(block, 0, half_at(block), emit);
+    const auto scales = Self::read_scales(block);
+    UNROLL for (int at = 0; at < Layout::kSize; at += 32)
+        decode_levels<Layout>(block, at, scales[at / 32], emit);
   }
+
+#if defined(__AVX2__)
+  static constexpr int kPrepared = 0;
+
+  static INLINE void prepare(const float*, float*) {}
+
+  static INLINE Floats dot(const Byte* block, const float* x, const float*, Floats sum) {
+    const auto scales = Self::read_scales(block);
+    Floats total = Layout::kSize == 32 ? sum : Floats{};
+    UNROLL for (int at = 0; at < Layout::kSize; at += 32) {
+      const NamedLevels<Layout> levels(block, at);
+      total = multiply_add(scales[at / 32],
+                           dot_of_32(x + at, Floats{}, [&](int i) INLINED { return levels(i); }), total);
+    }
+    return Layout::kSize == 32 ? total : sum + total;
+  }
+#endif
 };
 
-struct IQ4_XS : layout::IQ4_XS {
+struct IQ4_NL : TableBlock<IQ4_NL, layout::IQ4_NL> {
+  static INLINE std::array<Floats, 1> read_scales(const Byte* block) { return {half_at(block)}; }
+};
+
+struct IQ4_XS : TableBlock<IQ4_XS, layout::IQ4_XS> {
   static INLINE Sixteen read_scales(const Byte* block) {
     const Bits low = word_at<uint32_t>(block + 4) - Bits{}, high = word_at<uint16_t>(block + 2) - Bits{};
     return Sixteen([=](int i) INLINED {
@@ -376,15 +427,9 @@ struct IQ4_XS : layout::IQ4_XS {
       return half_at(block) * to_floats(Ints((low >> 4 * part & 15) | (high >> 2 * part & 3) << 4) - 32);
     });
   }
-
-  template <class Emit>
-  static INLINE void decode(const Byte* block, Emit emit) {
-    const Sixteen scales = read_scales(block);
-    UNROLL for (int part = 0; part < 8; ++part) decode_levels<IQ4_XS>(block, 32 * part, scales[part], emit);
-  }
 };
 
-struct MXFP4 : layout::MXFP4 {
+struct MXFP4 : TableBlock<MXFP4, layout::MXFP4> {
   // A load broadcasts a scale from here for less than it takes to compute one.
   static constexpr auto kScales = [] {
     std::array<float, 256> scales{0x1p-128f};
@@ -392,10 +437,7 @@ struct MXFP4 : layout::MXFP4 {
     return scales;
   }();
 
-  template <class Emit>
-  static INLINE void decode(const Byte* block, Emit emit) {
-    decode_levels<MXFP4>(block, 0, splat(kScales[*block]), emit);
-  }
+  static INLINE std::array<Floats, 1> read_scales(const Byte* block) { return {splat(kScales[*block])}; }
 };
 
 template <class Block, class Emit>

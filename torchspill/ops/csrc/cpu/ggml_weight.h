@@ -27,12 +27,14 @@ struct Matrix : Weight<float> {
     row_bytes = columns / column_step * block_bytes;
   }
 
+  Region bytes_of(Range down, Range across) const final {
+    return {uintptr_t(bytes) + down.start * row_bytes + across.start / column_step * block_bytes,
+            across.size() / column_step * block_bytes, down.size(), row_bytes};
+  }
+
   void decode(Range down, Range across, float* tile) const final {
-    const int64_t run_bytes = across.size() / column_step * block_bytes;
-    const Byte* from = bytes + down.start * row_bytes + across.start / column_step * block_bytes;
+    const Byte* from = reinterpret_cast<const Byte*>(bytes_of(down, across).first);
     for (int64_t row = 0; row < down.size(); ++row, from += row_bytes, tile += kTileStride) {
-      // Rows are far apart, so the hardware does not see the next tile coming.
-      for (int64_t at = 0; at < run_bytes; at += 64) __builtin_prefetch(from + run_bytes + at + 63, 0, 2);
       decode_run(from, across.size(), tile);
     }
   }

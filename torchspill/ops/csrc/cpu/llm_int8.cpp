@@ -23,14 +23,17 @@ struct Pairs final : Weight<int32_t> {
     this->rows = rows, this->columns = divide_up(row_bytes, 2), this->column_step = kTile;
   }
 
+  Region bytes_of(Range down, Range across) const override {
+    return {uintptr_t(codes) + down.start * row_bytes + 2 * across.start, 2 * across.size(), down.size(),
+            row_bytes};
+  }
+
   void decode(Range down, Range across, int32_t* tile) const override {
     for (int64_t row = down.start; row < down.stop; ++row, tile += kTileStride) {
       const int8_t* from = codes + row * row_bytes + 2 * across.start;
       for_each_pairs(std::min(row_bytes, 2 * across.stop) - 2 * across.start,
-                     [&](int64_t at, auto count) INLINED {
-                       __builtin_prefetch(from + at + 2 * kTile, 0, 2);
-                       store(tile + at / 2, load_pairs(from + at, count), kWhole);
-                     });
+                     [&](int64_t at, auto count)
+                         INLINED { store(tile + at / 2, load_pairs(from + at, count), kWhole); });
     }
   }
 };
@@ -132,7 +135,7 @@ KERNEL llm_int8_linear(const void* x, Dtype dtype, int64_t rows, const int8_t* c
         quantize(part);
         matmul::pack(quantized.data(), part.size(), weight.columns, panels);
       };
-      return multiply_in_tiles<false>(rows, weight, pack, finish);
+      return multiply_in_tiles(rows, weight, pack, finish);
     }
     quantize({0, rows});
     constexpr int64_t kChannels = 32;

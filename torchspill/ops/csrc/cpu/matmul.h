@@ -1,14 +1,14 @@
-// Multiplies many rows by a weight that is decoded one tile at a time.
+// Multiplies many rows by the transpose of a weight that is decoded one tile at a time.
 //
 // Vectors run across the input's rows, and weights are broadcast one by one. So a decoded tile is used as it
-// lies, with no transposing, for the product with the weight and with its transpose alike. What is transposed
+// lies, with no transposing. What is transposed
 // is the input, once on its way in, and the result, once on its way out.
 //
 // A Lane is a float, or an int32 that holds two int16 neighbours. *Depth* is the dimension that is summed
 // over. Its order is fixed, so the result does not depend on the number of threads.
 #pragma once
 
-#include "runtime.h"
+#include "lookahead.h"
 
 namespace torchspill {
 
@@ -23,6 +23,8 @@ struct Range {
   int64_t size() const { return stop - start; }
 };
 
+inline Range shifted(Range range, int64_t by) { return {range.start + by, range.stop + by}; }
+
 inline Range part_of(int64_t size, int64_t index, int64_t step) {
   return {index * step, std::min(size, (index + 1) * step)};
 }
@@ -35,26 +37,27 @@ struct Weight {
   int64_t column_step;
   // Fills a tile, whose rows are kTileStride apart. It may write on to the end of a vector.
   virtual void decode(Range rows, Range columns, Lane* tile) const = 0;
+  // Those that `decode` would read. The ranges may run past the weight.
+  virtual Region bytes_of(Range rows, Range columns) const = 0;
 };
 
 namespace matmul {
 
-template <class Lane, int kHeight, int kVectors, bool kDepthIsRows>
+template <class Lane, int kHeight, int kVectors>
 INLINE void multiply_strip(const Lane* tile, const Lane* panel, int64_t depth, Lane* sums, bool first) {
   using Vector = decltype(splat(Lane{}));
-  constexpr int64_t kAcross = kDepthIsRows ? 1 : kTileStride, kAlong = kDepthIsRows ? kTileStride : 1;
   Vector held[kHeight][kVectors];
   UNROLL for (int i = 0; i < kHeight; ++i) {
     UNROLL for (int j = 0; j < kVectors; ++j) held[i][j] = Vector{};
     __builtin_prefetch(sums + i * kPanel);
     if (kVectors * kLanes > 16) __builtin_prefetch(sums + i * kPanel + 16);
   }
-  UNROLL_TWICE for (const Lane* end = tile + depth * kAlong; tile != end; tile += kAlong) {
+  UNROLL_TWICE for (const Lane* end = tile + depth; tile != end; ++tile) {
     Vector inputs[kVectors];
     UNROLL for (int j = 0; j < kVectors; ++j) inputs[j] = load(panel + j * kLanes, kWhole);
     panel += kVectors * kLanes;
     UNROLL for (int i = 0; i < kHeight; ++i) {
-      Vector weight = splat(tile[i * kAcross]);
+      Vector weight = splat(tile[i * kTileStride]);
       UNROLL for (int j = 0; j < kVectors; ++j) held[i][j] = multiply_add(weight, inputs[j], held[i][j]);
     }
   }
@@ -68,21 +71,22 @@ INLINE void multiply_strip(const Lane* tile, const Lane* panel, int64_t depth, L
 
 constexpr int kTallStrip = 12, kShortStrip = 4;
 
+constexpr int strip_height(int vectors) { return std::min(kTallStrip, kRegisters * 3 / 4 / vectors); }
+
 // Adds a tile times a panel to `sums`, of kPanel lanes an output. It may compute kShortStrip - 1 outputs
 // more.
-template <class Lane, int kVectors, bool kDepthIsRows>
+template <class Lane, int kVectors>
 __attribute__((noinline)) void multiply_panel(const Lane* tile, int64_t outputs, const Lane* panel,
-                                              int64_t depth, Lane* sums, bool first) {
-  constexpr int kHeight = std::min(kTallStrip, kRegisters * 3 / 4 / kVectors);
-  constexpr int64_t kAcross = kDepthIsRows ? 1 : kTileStride;
+                                              int64_t depth, Lane* sums, bool first, Lookahead& ahead) {
+  constexpr int kHeight = strip_height(kVectors);
   int64_t at = 0;
   for (; at + kHeight <= outputs; at += kHeight) {
-    multiply_strip<Lane, kHeight, kVectors, kDepthIsRows>(tile + at * kAcross, panel, depth,
-                                                          sums + at * kPanel, first);
+    ahead.take_a_turn();
+    multiply_strip<Lane, kHeight, kVectors>(tile + at * kTileStride, panel, depth, sums + at * kPanel, first);
   }
   for (; at < outputs; at += kShortStrip) {
-    multiply_strip<Lane, kShortStrip, kVectors, kDepthIsRows>(tile + at * kAcross, panel, depth,
-                                                              sums + at * kPanel, first);
+    multiply_strip<Lane, kShortStrip, kVectors>(tile + at * kTileStride, panel, depth, sums + at * kPanel,
+                                                first);
   }
 }
 
@@ -106,37 +110,35 @@ void pack(const Element* input, int64_t rows, int64_t depth, Lane* panels) {
 struct Blocks {
   int64_t rows, outputs;
 
-  Blocks(int64_t all_rows, int64_t all_outputs, int64_t output_step, int64_t threads, bool depth_is_rows)
-      : rows(round_up(all_rows, kPanel)), outputs(depth_is_rows ? kTile : 16 * kTallStrip) {
+  Blocks(int64_t all_rows, int64_t all_outputs, int64_t threads)
+      : rows(round_up(all_rows, kPanel)), outputs(16 * kTallStrip) {
     // With few rows, reading the weight is much of the work: go along a few of its rows, in the nearest
     // cache.
-    if (all_rows <= kPanel && !depth_is_rows) outputs = 2 * kTallStrip;
+    if (all_rows <= kPanel) outputs = 2 * kTallStrip;
     auto too_few = [&] { return divide_up(all_rows, rows) * divide_up(all_outputs, outputs) < 6 * threads; };
     while (threads > 1 && too_few() && rows > 128) rows = round_up(rows / 2, kPanel);
-    while (threads > 1 && too_few() && outputs % (2 * output_step) == 0) outputs /= 2;
+    while (threads > 1 && too_few() && outputs % (2 * kTallStrip) == 0) outputs /= 2;
   }
 };
 
 }  // namespace matmul
 
-// input [rows, depth] times the weight (kDepthIsRows) or its transpose.
+// input [rows, depth] times the weight's transpose.
 //   pack(Range rows, Lane* panels) calls matmul::pack on those rows of the input.
 //   finish(Range rows, Range outputs, const Lane* sums) takes results, transposed, kPanel lanes an output.
-template <bool kDepthIsRows, class Lane, class Pack, class Finish>
+template <class Lane, class Pack, class Finish>
 void multiply_in_tiles(int64_t rows, const Weight<Lane>& weight, Pack pack, Finish finish) {
   using namespace matmul;
-  const int64_t depth = kDepthIsRows ? weight.rows : weight.columns;
-  const int64_t outputs = kDepthIsRows ? weight.columns : weight.rows;
+  const int64_t depth = weight.columns, outputs = weight.rows;
   if (!rows || !outputs) return;
   // Enough rows to pay for decoding the weight again, while their panels stay near 16 MiB.
   const int64_t most_rows =
       std::clamp<int64_t>((4 << 20) / std::max<int64_t>(depth, 1), 128, kMostRowsInABatch);
   const int64_t batch_rows = round_up(divide_up(rows, divide_up(rows, most_rows)), kPanel);
   const int64_t threads = threads_for(double(std::max<int64_t>(rows, kLanes)) * outputs * depth / 8);
-  const Blocks blocks(std::min(rows, batch_rows), outputs, kDepthIsRows ? weight.column_step : kTallStrip,
-                      threads, kDepthIsRows);
+  const Blocks blocks(std::min(rows, batch_rows), outputs, threads);
   const int64_t padded_outputs = blocks.outputs + kShortStrip;
-  const int64_t tile_size = (kDepthIsRows ? std::min(depth, kTile) : padded_outputs) * kTileStride;
+  const int64_t tile_size = padded_outputs * kTileStride;
   const int64_t own_size = tile_size + blocks.rows * padded_outputs;
   Scratch<Lane> panels(batch_rows * depth), own(threads * own_size);
   // The padding is computed on, and must not be slow numbers. With no depth, these are the sums.
@@ -150,15 +152,21 @@ void multiply_in_tiles(int64_t rows, const Weight<Lane>& weight, Pack pack, Fini
       const Range down = part_of(batch.size(), task / across, blocks.rows);
       const Range out = part_of(outputs, task % across, blocks.outputs);
       Lane *tile = own.data() + thread * own_size, *sums = tile + tile_size;
+      const int64_t strips =
+          divide_up(down.size(), kPanel) * (out.size() / strip_height(down.size() > kLanes ? 2 : 1));
+      // A few channels fit the cache whole, and memory is fastest at bytes that follow each other.
+      const bool is_small = out.size() <= 2 * kTallStrip;
+      Lookahead ahead(weight.bytes_of(shifted(out, out.size()), {0, depth}),
+                      strips * divide_up(depth, kTile));
       for (int64_t piece = 0; piece * kTile < depth; ++piece) {
         const Range deep = part_of(depth, piece, kTile);
-        weight.decode(kDepthIsRows ? deep : out, kDepthIsRows ? out : deep, tile);
+        if (!is_small) ahead = Lookahead(weight.bytes_of(out, shifted(deep, kTile)), strips);
+        weight.decode(out, deep, tile);
         for (int64_t row = down.start; row < down.stop; row += kPanel) {
           int64_t width = panel_width(std::min(kPanel, down.stop - row));
-          auto multiply =
-              width == kPanel ? multiply_panel<Lane, 2, kDepthIsRows> : multiply_panel<Lane, 1, kDepthIsRows>;
+          auto multiply = width == kPanel ? multiply_panel<Lane, 2> : multiply_panel<Lane, 1>;
           multiply(tile, out.size(), panels.data() + row * depth + deep.start * width, deep.size(),
-                   sums + (row - down.start) * padded_outputs, piece == 0);
+                   sums + (row - down.start) * padded_outputs, piece == 0, ahead);
         }
       }
       for (int64_t row = down.start; row < down.stop; row += kPanel) {
@@ -170,11 +178,9 @@ void multiply_in_tiles(int64_t rows, const Weight<Lane>& weight, Pack pack, Fini
 }
 
 // The float product, for any element type. `bias` may be null.
-template <bool kDepthIsRows>
-void multiply_floats(const void* input, Dtype dtype, int64_t rows, const Weight<float>& weight,
-                     const float* bias, void* out) {
-  const int64_t depth = kDepthIsRows ? weight.rows : weight.columns;
-  const int64_t outputs = kDepthIsRows ? weight.columns : weight.rows;
+inline void multiply_floats(const void* input, Dtype dtype, int64_t rows, const Weight<float>& weight,
+                            const float* bias, void* out) {
+  const int64_t depth = weight.columns, outputs = weight.rows;
   auto pack = [&](Range part, float* panels) {
     with_element(dtype, [&]<class Element>() {
       matmul::pack(static_cast<const Element*>(input) + part.start * depth, part.size(), depth, panels);
@@ -190,7 +196,7 @@ void multiply_floats(const void* input, Dtype dtype, int64_t rows, const Weight<
                           });
     });
   };
-  multiply_in_tiles<kDepthIsRows>(rows, weight, pack, finish);
+  multiply_in_tiles(rows, weight, pack, finish);
 }
 
 }  // namespace torchspill

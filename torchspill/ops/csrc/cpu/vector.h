@@ -108,6 +108,14 @@ INLINE void write(Element* to, Vector vector, Count count) {
   std::memcpy(static_cast<void*>(to), &vector, count * sizeof(Element));
 }
 
+// Hides where a pointer came from. In a long loop, GCC would keep each address that follows from it apart,
+// and so on the stack.
+template <class Element>
+INLINE Element* afresh(Element* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // --- Arithmetic ---
 
 // Subtracting zero keeps the sign of -0, so it compiles to a bare broadcast.

@@ -1,6 +1,7 @@
 // The weight-only linear layer, and its input's gradient.
 #include "codes.h"
 #include "few_rows.h"
+#include "gradient.h"
 
 namespace torchspill {
 namespace {
@@ -88,12 +89,12 @@ KERNEL weight_only_linear(const void* x, Dtype dtype, int64_t rows, const int8_t
   });
 }
 
-KERNEL weight_only_input_gradient(const void* grad, Dtype dtype, int64_t rows, const int8_t* codes,
+KERNEL weight_only_input_gradient(void* grad, Dtype dtype, int64_t rows, const int8_t* codes,
                                   const float* scales, int64_t channels, int64_t columns, int64_t group,
                                   int64_t packed, void* out) {
   return guarded([&] {
-    multiply_floats<true>(grad, dtype, rows, Codes(codes, scales, channels, columns, group, packed), nullptr,
-                          out);
+    const Codes weight(codes, scales, channels, columns, group, packed);
+    gradient::multiply({grad, dtype, channels}, weight, &rows, 1, nullptr, {out, dtype, columns});
   });
 }
 

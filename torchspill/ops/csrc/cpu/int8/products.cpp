@@ -2,7 +2,7 @@
 //
 // A task is some outputs of one batch of rows, and sums them in a fixed order. So a result depends neither on
 // the threads nor on the other experts.
-#include "../batches.h"
+#include "../gradient.h"
 #include "cells.h"
 
 namespace torchspill::int8 {
@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kMostRows = 256, kBytesOfAWave = 8 << 20;
 
-// A Product has its sizes, and:
+// A Product has:
+//   step() and widest(rows), for tasks_of;
 //   bytes_for(rows), of a batch's rounded input;
 //   round(batch, some of its rows, to), for up to kLanes rows;
 //   multiply(batch, rounded input, outputs, Workspace&).
@@ -55,6 +56,9 @@ struct Forward : Operands {
   decltype(&multiply_rows<ggml::Q4_0, 1>) with_few_rows[kMostFewRows];
   void (*unpack)(const ggml::Matrix&, Range, int64_t, const Byte*, Unpacked<Scheme>*);
 
+  static int64_t step() { return kOutputs; }
+  static int64_t widest(int64_t) { return kOutputs; }
+
   int64_t strips() const { return divide_up(x.width, kStrip); }
 
   int64_t bytes_for(int64_t rows) const {
@@ -87,7 +91,7 @@ struct Forward : Operands {
       });
     }
     const int64_t panels = divide_up(rows, kLanes), cells = x.width / kBlock;
-    std::fill_n(own.sums[0], panels * kOutputs, Floats{});
+    std::fill_n(reinterpret_cast<Floats*>(own.sums), panels * kOutputs, Floats{});
     // What is computed past the last channel must not be slow numbers.
     std::fill(own.tile + outputs.size(), own.tile + round_up(outputs.size(), kDown), Unpacked<Scheme>{});
     // The next task's channels follow these. They are fetched in order, which memory is fastest at.
@@ -123,22 +127,51 @@ struct Forward : Operands {
 };
 
 struct Gradient : Operands {
-  static constexpr int64_t kOutputs = kTile, kPanels = kOutputs / kLanes, kCells = 4;
+  // Up to this many rows are rounded and then multiplied in floats. With so few, narrowing the weight costs
+  // more than it saves, and NEON is no faster at pairs.
+  static constexpr int64_t kMostFloatRows = kLanes > 4 ? 32 : kMostRows;
+  static constexpr int64_t kPanels = kTile / kLanes, kCells = 4;
   static constexpr int kDown = 4, kAcross = std::min<int>(kRegisters / 8, kBlock / kLanes);
-  struct Workspace {
+  struct InPairs {
     float tile[kBlock * kTileStride];
     GradientScheme::Cell panels[kPanels][kCells];
     Floats sums[kMostRows / kDown][kPanels][kDown];
   };
+  union Workspace {
+    gradient::Workspace in_floats;
+    InPairs in_pairs;
+  };
 
-  int64_t bytes_for(int64_t rows) const { return bytes_of_panels<GradientScheme>(rows); }
+  int64_t step() const { return gradient::step_of(weight); }
+  static int64_t widest(int64_t rows) { return rows <= kMostFloatRows ? gradient::widest(rows) : kTile; }
 
-  void round(Batch batch, Range rows, void* to) const { round_panel<GradientScheme>(batch, rows, 0, to); }
+  int64_t bytes_for(int64_t rows) const {
+    return rows <= kMostFloatRows ? rows * x.width * sizeof(float) : bytes_of_panels<GradientScheme>(rows);
+  }
 
-  void multiply(Batch batch, const void* input, Range outputs, Workspace& own) const {
+  void round(Batch batch, Range rows, void* to) const {
+    if (batch.rows.size() > kMostFloatRows) return round_panel<GradientScheme>(batch, rows, 0, to);
+    for (int64_t row = rows.start; row < rows.stop; ++row) {
+      x.from(batch.rows.start + row, 0, [&](const auto* first) {
+        round_to_floats(first, x.width, static_cast<float*>(to) + row * x.width);
+      });
+    }
+  }
+
+  void multiply(Batch batch, void* input, Range outputs, Workspace& own) const {
+    const int64_t rows = batch.rows.size();
+    if (rows > kMostFloatRows)
+      return multiply_pairs(batch, static_cast<GradientScheme::Cell*>(input), outputs, own.in_pairs);
+    out.from(batch.rows.start, 0, [&](auto* first) {
+      gradient::multiply_batch({input, Dtype::kFloat32, x.width}, weight, {{0, rows}, batch.first_channel},
+                               outputs, bias, {first, out.dtype, out.width}, own.in_floats);
+    });
+  }
+
+  void multiply_pairs(Batch batch, const GradientScheme::Cell* input, Range outputs, InPairs& own) const {
     const int64_t rows = batch.rows.size(), cells = divide_up(x.width, kBlock),
                   panels = outputs.size() / kLanes;
-    std::fill_n(own.sums[0][0], round_up(rows, kDown) * kPanels, Floats{});
+    std::fill_n(reinterpret_cast<Floats*>(own.sums), round_up(rows, kDown) * kPanels, Floats{});
     for (int64_t piece = 0; piece * kCells < cells; ++piece) {
       const Range deep = part_of(cells, piece, kCells);
       for (int64_t cell = deep.start; cell < deep.stop; ++cell) {
@@ -149,10 +182,13 @@ struct Gradient : Operands {
           narrow_cell(own.tile + panel * kLanes, own.panels[panel][cell - deep.start]);
         }
       }
+      const Range next{deep.stop * kBlock, (deep.stop + kCells) * kBlock};
+      Lookahead ahead(weight.bytes_of(shifted(next, batch.first_channel), outputs),
+                      rows / kDown * (panels / kAcross));
       for (int64_t row = 0; row < rows; row += kDown) {
-        const Rows inputs{static_cast<const GradientScheme::Cell*>(input) + row / kLanes * cells + deep.start,
-                          row % kLanes};
+        const Rows inputs{input + row / kLanes * cells + deep.start, row % kLanes};
         for (int64_t panel = 0; panel < panels; panel += kAcross) {
+          ahead.take_a_turn();
           multiply_cells<GradientScheme, kDown, kAcross>(inputs, own.panels[panel], kCells, deep.size(),
                                                          own.sums[row / kDown][panel], kDown);
         }
@@ -172,17 +208,16 @@ struct Gradient : Operands {
 // Batches go in waves, so that the rounded input stays small: a wave is rounded, and then multiplied.
 template <class Product>
 void run(const Product& product, const int64_t* ends, int64_t experts) {
-  const int64_t depth = product.x.width, outputs = product.out.width,
-                across = divide_up(outputs, Product::kOutputs);
+  const int64_t depth = product.x.width, outputs = product.out.width;
   const int64_t most_rows =
       std::clamp<int64_t>(kBytesOfAWave / 2 / std::max<int64_t>(depth, 1) / 16 * 16, 32, kMostRows);
   const std::vector<Batch> batches = batches_of(ends, experts, product.weight.rows, most_rows, 16);
-  const int64_t threads = threads_for(double(batches.size()) * depth * outputs / 4);
+  const int64_t threads = threads_for(batches, depth, outputs);
   Scratch<typename Product::Workspace> workspaces(threads);
-  for (size_t first = 0, last = 0; first < batches.size(); first = last) {
+  for (int64_t first = 0, last = 0; first < std::ssize(batches); first = last) {
     std::vector<int64_t> starts{0};
-    std::vector<std::pair<size_t, Range>> panels;
-    for (; last < batches.size() && starts.back() < kBytesOfAWave; ++last) {
+    std::vector<std::pair<int64_t, Range>> panels;
+    for (; last < std::ssize(batches) && starts.back() < kBytesOfAWave; ++last) {
       const int64_t rows = batches[last].rows.size();
       starts.push_back(starts.back() + round_up(product.bytes_for(rows), 64));
       for (int64_t i = 0; i * kLanes < rows; ++i) panels.emplace_back(last - first, part_of(rows, i, kLanes));
@@ -192,9 +227,11 @@ void run(const Product& product, const int64_t* ends, int64_t experts) {
       const auto [index, rows] = panels[task];
       product.round(batches[first + index], rows, input.data() + starts[index]);
     });
-    run_tasks((last - first) * across, threads, [&](int64_t task, int64_t thread) {
-      product.multiply(batches[first + task / across], input.data() + starts[task / across],
-                       part_of(outputs, task % across, Product::kOutputs), workspaces.data()[thread]);
+    const auto tasks = tasks_of(batches, {first, last}, outputs, product.step(), threads, Product::widest);
+    run_tasks(tasks.size(), threads, [&](int64_t index, int64_t thread) {
+      const Task task = tasks[index];
+      product.multiply(batches[task.batch], input.data() + starts[task.batch - first], task.outputs,
+                       workspaces.data()[thread]);
     });
   }
 }

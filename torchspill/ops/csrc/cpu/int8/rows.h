@@ -16,6 +16,21 @@ struct alignas(64) RoundedStrip {
 
 INLINE Ints rounded(Floats values, Floats step) { return round_half_away(values / step, kLargestInput); }
 
+// The values that the codes stand for.
+template <class Element>
+void round_to_floats(const Element* from, int64_t size, float* to) {
+  for (int64_t start = 0; start < size; start += kBlock, from += kBlock, to += kBlock) {
+    const int64_t length = std::min<int64_t>(kBlock, size - start);
+    Floats largest{};
+    for_each_vector(length, [&](int64_t i, auto count)
+                                INLINED { largest = max_magnitude(largest, load(from + i, count)); });
+    const Floats step = splat(largest_magnitude_of(largest) / kLargestInput);
+    for_each_vector(length, [&](int64_t i, auto count) INLINED {
+      store(to + i, to_floats(rounded(load(from + i, count), step)) * step, count);
+    });
+  }
+}
+
 // A format with no offset has its zero in `factor`, and its scale stands for the offset.
 template <class Element>
 void round_row(const Element* from, int64_t size, int group, float factor, RoundedStrip* to) {
@@ -65,10 +80,12 @@ INTERLEAVED void multiply_rows(const RoundedStrip* x, const ggml::Matrix& weight
     for (int64_t index = 0; index < strips; ++index, bytes += Weights::kBytes) {
       UNROLL for (int at = 0; at < Weights::kBytes; at += 64) __builtin_prefetch(bytes + kAhead + at);
       const Weights weights = Weights::at(bytes, columns - index * kStrip, spare);
+      const RoundedStrip* inputs[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = afresh(x + r * strips + index);
       alignas(kCodes) float factors[kRows][Weights::kGroups];
       weights.for_each_scale([&](int i, RowFloats scales, RowFloats offsets) INLINED {
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const RoundedStrip& input = x[r * strips + index];
+          const RoundedStrip& input = *inputs[r];
           write(factors[r] + i, scales * read<RowFloats>(input.steps + i, kCodes / 4), kCodes / 4);
           if (!Block::kHasOffset && !Weights::kZero) continue;
           held[r][0] = add_product(Block::kHasOffset ? offsets : scales,
@@ -79,9 +96,9 @@ INTERLEAVED void multiply_rows(const RoundedStrip* x, const ggml::Matrix& weight
       UNROLL for (int at = 0; at < kStrip; at += kCodes) {
         const Codes codes = weights.codes(at);
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const Codes inputs = read<Codes>(x[r * strips + index].codes + at, kCodes);
+          const Codes input = read<Codes>(inputs[r]->codes + at, kCodes);
           RowFloats& sum = held[r][at / kCodes % kChains];
-          sum = add_product(dot_of_fours<kIsSigned<Block>>(codes, inputs),
+          sum = add_product(dot_of_fours<kIsSigned<Block>>(codes, input),
                             spread<Block::kGroup>(factors[r], at), sum);
         }
       }
