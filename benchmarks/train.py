@@ -163,6 +163,7 @@ def mixture(args, targets):
     with base_written(args, "mixture.gguf", bases.write_mixture) as path:
         size, shape = path.stat().st_size, {"batch": 1, "length": 256, "vocabulary": bases.MIXTURE_VOCABULARY}
         side = reference_side(args, weights=str(path), adapted=attention, budget="1GiB", **shape)
+        side = side.but(side.name, activations=args.activations)
         in_ram = side.but("all in RAM", engine="plain", environment=HUGE_PAGES)
         plain, paged = results = take_turns([in_ram, side], args.steps, warm_up=1)
     print_table(results)
@@ -290,6 +291,7 @@ def parse_arguments():
     parser.add_argument("--deepspeed-python", help="the interpreter of an environment that has DeepSpeed")
     parser.add_argument("--soup-python", help="the interpreter of one that has soup-cli, and peft")
     parser.add_argument("--bases", help="a folder that keeps the files of mixture and frozen between runs")
+    parser.add_argument("--activations", choices=["int8"], help="for mixture: both sides round them")
     parser.add_argument("--memory-steps", type=int, default=500, help="for tensors")
     parser.add_argument("--memory-tensors", type=int, default=10_000, help="for tensors")
     parser.add_argument("--plot", default="step-time.png", help="where sweep draws")

@@ -49,7 +49,7 @@ def main(args):
     args.output.mkdir(parents=True, exist_ok=True)
     model, manager = load(args)
 
-    # The training knows nothing of torchspill.
+    # But for --activations, the training knows nothing of torchspill.
     torch.manual_seed(0)
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"])
@@ -68,7 +68,8 @@ def main(args):
     model.train()
     for step in range(args.steps):
         start = time.perf_counter()
-        loss = loss_on(batches[step % len(batches)])
+        with torchspill.quant.activations(args.activations):
+            loss = loss_on(batches[step % len(batches)])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -106,6 +107,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--gguf", help="take the weights from this GGUF file, and only the tokenizer from --model"
     )
+    parser.add_argument("--activations", choices=["int8"], help="round them in training, which is faster")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own help topics)")
     parser.add_argument("--budget", default="128MiB")
     parser.add_argument("--steps", type=int, default=10)

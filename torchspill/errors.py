@@ -11,6 +11,9 @@ class BudgetError(TorchspillError):
     ``least_budget`` is the number of bytes that would have done, where there is one.
     """
 
+    # The message's cause, where an op's operands did not fit.
+    _for_operands: str | None = None
+
     def __init__(self, message: str, least_budget: int | None = None) -> None:
         super().__init__(message)
         self.least_budget = least_budget

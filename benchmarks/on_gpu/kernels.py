@@ -3,6 +3,9 @@
 Operands are far larger than the cache. A kernel's bytes are those that it must read and write once.
 """
 
+import itertools
+from functools import partial
+
 import torch
 from torch.nn import functional
 
@@ -11,7 +14,7 @@ from torchspill import ops
 from torchspill.ops import native
 
 from devices import DEVICE
-from support.blocks import BLOCKS, random_blocks
+from support.blocks import BLOCKS, random_blocks, random_stack
 
 LEAST_SHARE = 0.8
 
@@ -81,6 +84,20 @@ def _ggml_cases(weight, name, row):
     yield f"{name}, dequantize", stored + 4 * weight.numel(), packed.dequantize, weight.float
 
 
+def _expert_cases(name, experts, channels, columns):
+    one = random_stack(name, 1, channels, columns // random_blocks(name, 1, 1).shape[1])
+    packed, dense = (
+        type(one)(one.qdata.to(DEVICE).repeat(experts, 1, 1), name),
+        _random(experts, channels, columns),
+    )
+    for rows, (way, turn) in itertools.product((4, 16, 64), {"forward": True, "gradient": False}.items()):
+        x, ends = _random(experts, rows, columns if turn else channels), torch.arange(1, experts + 1) * rows
+        ours = partial(
+            functional.grouped_mm, x.flatten(0, 1), packed.mT if turn else packed, offs=ends.int().to(DEVICE)
+        )
+        yield f"{name} x {rows}, {way}", None, ours, partial(torch.bmm, x, dense.mT if turn else dense)
+
+
 def _cases(tiny):
     yield from _row_cases(*((8, 256) if tiny else (65536, 4096)))
     weight = _random(*((8, 256) if tiny else (65536, 16384)))
@@ -90,6 +107,8 @@ def _cases(tiny):
     yield _llm_int8_case(weight, many)
     for name in BLOCKS:
         yield from _ggml_cases(weight, name, many[:1])
+    for name in ("Q4_K", "Q8_0"):
+        yield from _expert_cases(name, *((2, 8, 256) if tiny else (128, 768, 2048)))
 
 
 def run(tiny):

@@ -1,5 +1,6 @@
 """One side's process. For each line of input it takes a step, and prints what it measured."""
 
+import contextlib
 import json
 import os
 import resource
@@ -122,6 +123,14 @@ def take_step(engine, tokens):
     return step
 
 
+def rounding(side):
+    if side.activations is None:
+        return contextlib.nullcontext()
+    from torchspill import quant  # A peer's environment lacks it.
+
+    return quant.activations(side.activations)
+
+
 def main(side, rank, store):
     # Libraries print too, and only answers may reach the parent.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -137,7 +146,8 @@ def main(side, rank, store):
         if side.fixed_batch:
             generator.manual_seed(0)
         tokens = torch.randint(side.vocabulary, (side.batch, side.length), generator=generator)
-        print(json.dumps(take_step(engine, tokens.chunk(side.ranks)[rank])), file=answers)
+        with rounding(side):
+            print(json.dumps(take_step(engine, tokens.chunk(side.ranks)[rank])), file=answers)
     timings = engine.close()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps(timings | {"rss_mib": peak}), file=answers)

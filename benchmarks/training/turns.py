@@ -36,6 +36,7 @@ class Side:
     learning_rate: float = 1e-4
     adamw: str = "fused"
     checkpointing: bool = False
+    activations: str | None = None  # For quant.activations.
     threads: int = 2
     ranks: int = 1  # More than one shards the model by FSDP2, and divides the batch.
     budget: str = "512MiB"

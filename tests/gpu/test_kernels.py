@@ -4,10 +4,11 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from torchspill import ops
 from torchspill.ops import cublas, native
-from torchspill.quant import blocks
+from torchspill.quant import activations, blocks
 from torchspill.quant.formats import FORMATS
 
 from devices import DEVICE, IS_STAND_IN
@@ -179,18 +180,47 @@ def test_ggml(name):
         check_linear(linear, torch.randn(rows, host.shape[1]).to(dtype), exact.double(), layout)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [*zip(["Q4_0", "Q4_K", "Q6_K"], FLOATS, strict=True)])
-def test_ggml_stacks(name, dtype):
-    """Each of the kernels for few and for many rows, at experts whose bytes are not aligned."""
-    counts, host = [2, 0, 11, 1], random_stack(name, 4, 7, 256 // FORMATS[name].block)
+def check_stack(name, dtype, counts, channels, columns, layout, check):
+    host = random_stack(name, len(counts), channels, columns // FORMATS[name].block)
     exact = blocks.decode(host.qdata.view(-1, FORMATS[name].nbytes), FORMATS[name]).view(host.shape).double()
-    stack, ends = type(host)(on_device(host.qdata), name), torch.tensor(counts).cumsum(0).int().to(DEVICE)
-    x, grad = torch.randn(14, 256).to(dtype), torch.randn(14, 7).to(dtype)
-    leaf = on_device(x).requires_grad_()
-    (out := torch.nn.functional.grouped_mm(leaf, stack.mT, offs=ends)).backward(on_device(grad))
+    stack, ends = type(host)(layout(host.qdata), name), torch.tensor(counts).cumsum(0).int().to(DEVICE)
+    x, grad = (torch.randn(sum(counts) + 1, size).to(dtype) for size in (columns, channels))
+    leaf = layout(x).requires_grad_()
+    (out := torch.nn.functional.grouped_mm(leaf, stack.mT, offs=ends)).backward(layout(grad))
     for actual, rows, matrices in ((out, x, exact.mT), (leaf.grad, grad, exact)):
-        for each in zip(actual.split(counts), rows.split(counts), matrices, strict=True):
-            assert_product(*each)
+        assert not actual[-1].any()
+        for each in zip(actual[:-1].split(counts), rows[:-1].split(counts), matrices, strict=True):
+            check(*each)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*zip(BLOCKS, itertools.cycle(FLOATS), strict=False)])
+def test_ggml_stacks_with_few_rows_round_only_their_results(name, dtype):
+    def check(actual, x, weight):
+        assert_rounded(actual.cpu(), x.double() @ weight, dtype, x.double().abs() @ weight.abs())
+
+    check_stack(name, dtype, [0, 2, 0, 0, 1, 6, 1, 0], 11, 512 + FORMATS[name].block, on_device, check)
+    if name in ("Q4_K", "MXFP4"):
+        for counts in ([0, 1, 0], [0, 0], [3, 4]):
+            check_stack(name, dtype, counts, 3, 256, unaligned, check)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*zip(["Q4_0", "Q4_K", "Q6_K"], FLOATS, strict=True)])
+def test_ggml_stacks_with_many_rows(name, dtype):
+    """Each of the kernels for one matrix, at experts whose bytes are not aligned."""
+    check_stack(name, dtype, [2, 0, 100, 1], 7, 256, on_device, assert_product)
+
+
+def test_int8_activations_round_as_on_the_cpu():
+    host, x, results = random_blocks("Q4_K", 40, 1), torch.randn(3, 256), []
+    for device in (DEVICE, "cpu"):
+        leaf = x.to(device, copy=True).requires_grad_()
+        with activations("int8"):
+            out = checkpoint(
+                lambda x, weight=host.to(device): weight.matmul_t(x).tanh(), leaf, use_reentrant=False
+            )
+        out.sum().backward()
+        results.append([out.cpu(), leaf.grad.cpu()])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])

@@ -82,6 +82,16 @@ PARTS_UNDER_TEST = {
     "unit/checkpoint/test_checkpoints.py": ["checkpoint.boxes"],
     # Kernels, their builders, and the table of formats.
     "conftest.py": ["ops.native", "ops.toolchain"],
+    "emulated/__init__.py": [
+        "ops.builder",
+        "ops.kernels",
+        "ops.native",
+        "ops.toolchain",
+        "_arguments",
+        "_compiler",
+        "_flags",
+        "_open",
+    ],
     "support/blocks.py": ["quant.formats"],
     "unit/ops/test_builder.py": ["ops.builder", "ops.native", "ops.toolchain", "_library", "_loaded"],
     "unit/ops/test_byte_cast.py": ["_get_arch_info"],

@@ -3,7 +3,6 @@
 import atexit
 import json
 import os
-import re
 import sys
 import threading
 from pathlib import Path
@@ -17,9 +16,6 @@ from torchspill.memory import Manager
 from torchspill.memory.attach import hooks, readers
 from torchspill.memory.attach.tracker import Tracker
 from torchspill.memory.paged.lender import Lender
-
-# Advice to do what this already does.
-_WITHOUT_A_MANAGER = re.compile(r"\n +try .*manager\.(init|manage)\(\).*")
 
 
 def start() -> None:
@@ -45,7 +41,7 @@ class _Process:
         with self._lock:
             if os.getpid() not in self._managers:
                 manager = self._managers[os.getpid()] = Manager(**self._options)
-                manager._tracker.refuses_scripts = False
+                manager._tracker.takes_every_model = True
                 atexit.register(self._finish, os.getpid())
             return self._managers[os.getpid()]
 
@@ -60,7 +56,7 @@ class _Process:
             return
         manager, rank = self._managers[pid], os.environ.get("RANK", self._rank)
         if self._report:
-            report = _WITHOUT_A_MANAGER.sub("", manager.report())
+            report = manager.report()
             sys.stderr.write((report if rank is None else report.replace("\n", f", rank {rank}\n", 1)) + "\n")
         if self._timeline is not None:
             path = Path(self._timeline)

@@ -261,6 +261,16 @@ def test_compiled_code_follows_the_context():
         assert_same_bits(actual, outcome(model, mode))
 
 
+@pytest.mark.thorough
+def test_the_compilers_cache_on_disk_tells_the_two_apart(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    weight = layers()[0].weight
+    for mode in (None, "int8", None):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: functional.linear(x, weight), fullgraph=True)
+        assert_same_bits(outcome(compiled, mode), outcome(weight.matmul_t, mode))
+
+
 def test_it_is_a_whole_torch_op():
     x, stack, ends = (
         torch.randn(7, 64, requires_grad=True),

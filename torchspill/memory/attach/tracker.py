@@ -39,8 +39,8 @@ class Tracker:
         self.adopter = Adopter(pager)
         # A tensor that is adopted as it is registered gets its full name at the next forward pass.
         self.names_are_partial = False
-        # Otherwise they are left outside the budget, with a warning.
-        self.refuses_scripts = True
+        # Under ``torchspill run``. A scripted model is then left outside the budget, and not refused.
+        self.takes_every_model = False
         self.habits = Habits(pager.options.updates_on_the_cpu)
         self._pager = pager
         self._activations = Activations(pager) if activations else None
@@ -55,7 +55,7 @@ class Tracker:
     def adopt(self, model: nn.Module, *, rename: bool, spare_graphs: bool) -> None:
         for module in model.modules():
             hooks.watch(module, self)
-        if not self.refuses_scripts:
+        if self.takes_every_model:
             self.adopter.leave_scripted(model)
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
 
@@ -64,7 +64,7 @@ class Tracker:
         for module in model.modules():
             hooks.watch(module, self)
             prepare_if_compiled(module)
-        if not self.refuses_scripts:
+        if self.takes_every_model:
             self.adopter.leave_scripted(model)
         shards = self.adopter.sharding.find(functools.partial(hooks.is_watched, self))
         self.adopter.adopt_model(model, rename=rename, spare_graphs=spare_graphs)
@@ -138,7 +138,12 @@ class Tracker:
 
     def models(self) -> Models:
         name_the_peaks(self._pager, self._roots.values(), self._places)
-        return Models(functools.partial(hooks.is_watched, self), self._places, self.adopter.left_unpaged())
+        return Models(
+            functools.partial(hooks.is_watched, self),
+            self._places,
+            self.adopter.left_unpaged(),
+            self.takes_every_model,
+        )
 
     def stop_saving(self) -> None:
         if self._activations is not None:
@@ -186,7 +191,7 @@ class Tracker:
                 self.adopter.adopt_buffer(buffer, self._partial_name(module, name))
 
     def on_submodule(self, submodule: nn.Module) -> None:
-        if self.refuses_scripts:
+        if not self.takes_every_model:
             refuse_scripted(submodule)
         with self._pager.exclusive():
             self.names_are_partial = True

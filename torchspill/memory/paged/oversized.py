@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchspill import _torch as private
-from torchspill._sizes import format_size
 from torchspill.errors import BudgetError
 from torchspill.memory.paged import kernels
 from torchspill.memory.paged.kernels import Operand, Paged
 from torchspill.memory.paged.op_facts import Call, Route, facts_of, out_variant
+from torchspill.memory.pager.leases import operands_do_not_fit
 from torchspill.memory.pager.pager import LEAST_BUDGET_FOR_A_PRODUCT
 from torchspill.memory.stateful.blocks import Mode
 from torchspill.memory.stateful.layout import Layout
@@ -37,16 +37,13 @@ _FILLS: dict[str, Callable[..., Tensor]] = {
 def check_can_run(call: Call, operands: Sequence[Operand], error: BudgetError) -> None:
     """Raises ``error``, which its lease met, unless windows are the cure."""
     pager, needed = operands[0].storage.pager, error.least_budget or 0
-    cause, is_for_a_lease, _ = str(error).partition(" The least budget")
     is_on_the_host = not any(operand.storage.on_gpu for operand in operands)
-    if not (is_for_a_lease and is_on_the_host) or call.facts.route is Route.COLLECTIVE:
+    if error._for_operands is None or not is_on_the_host or call.facts.route is Route.COLLECTIVE:
         raise error
     if needed - pager.ram.pinned_bytes <= pager.ram.limit:  # What is in the way is the user's to let go.
         raise error
     if _is_a_product(call) and pager.ram.limit < LEAST_BUDGET_FOR_A_PRODUCT:
-        least = min(needed, LEAST_BUDGET_FOR_A_PRODUCT)
-        message = f"{cause} The least budget that would do is {format_size(least)} ({least} bytes)."
-        raise BudgetError(message, least) from None
+        raise operands_do_not_fit(error._for_operands, min(needed, LEAST_BUDGET_FOR_A_PRODUCT)) from None
     if needed > pager.largest_op[1]:
         largest = max(operands, key=_bytes_of).storage
         pager.largest_op = (f"{call.facts.name} on the {largest.label}", needed)

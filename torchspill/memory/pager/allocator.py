@@ -19,7 +19,7 @@ from collections.abc import Callable
 from torchspill import _libc
 from torchspill._sizes import MIB
 from torchspill.errors import BuildError
-from torchspill.memory.pager.peaks import Peaks
+from torchspill.memory.pager.peaks import MOST_HOLES_ALLOWED, Peaks
 from torchspill.ops.arena import ArenaBuilder
 from torchspill.ops.toolchain import REFERENCE, chosen_kernels
 
@@ -32,7 +32,7 @@ _MALLOC_SETTINGS = {
     _M_TRIM_THRESHOLD: 2**31 - 1,
 }
 # The holes between tensors are about as large as the tensors.
-_LEAST_HOLES_ALLOWED, _MOST_HOLES_ALLOWED = 32 * MIB, 96 * MIB
+_LEAST_HOLES_ALLOWED = 32 * MIB
 _BYTES_BETWEEN_TRIMS = 32 * MIB
 _SECONDS_BETWEEN_CHECKS = 0.002
 # The system's peak takes longer to read. A spike that matters takes longer still to make.
@@ -108,8 +108,8 @@ class Allocator:
         anonymous, file_backed = _libc.resident_bytes()
         # What an op took and gave back since the last check was in use too.
         passing = 0 if _arena.library is None else _arena.library.torchspill_arena_fall()
-        passing = min(passing, _MOST_HOLES_ALLOWED)
-        self._holes_allowed = min(max(self._holes_allowed, 2 * passing), _MOST_HOLES_ALLOWED)
+        passing = min(passing, MOST_HOLES_ALLOWED)
+        self._holes_allowed = min(max(self._holes_allowed, 2 * passing), MOST_HOLES_ALLOWED)
         if self._tune and anonymous - managed_bytes > self._needed + self._holes_allowed:
             self.trim()
             self._needed = max(self._needed, _libc.resident_bytes()[0] + passing - managed_bytes)

@@ -301,8 +301,13 @@ def _too_small(op: str, blocks: Iterable[Block], needed: int, limit: int, budget
         operands += f" and {len(largest) - 3} more"
     held = needed - sum(sizes.values())
     beside = f", beside {format_size(held)} held by manager.resident() or an alias" if held > 0 else ""
-    return BudgetError(
-        f"The {budget} of {format_size(limit)} is too small: {op} needs {operands} in memory at once"
-        f"{beside}. The least budget that would do is {format_size(needed)} ({needed} bytes).",
-        needed,
+    cause = f"The {budget} of {format_size(limit)} is too small: {op} needs {operands} in memory at once"
+    return operands_do_not_fit(f"{cause}{beside}.", needed)
+
+
+def operands_do_not_fit(cause: str, least: int) -> BudgetError:
+    error = BudgetError(
+        f"{cause} The least budget that would do is {format_size(least)} ({least} bytes).", least
     )
+    error._for_operands = cause
+    return error

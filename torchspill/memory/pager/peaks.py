@@ -12,7 +12,7 @@ from torchspill import _torch as private
 from torchspill._sizes import MIB
 
 _MARKS_KEPT = 4096
-_MOST_IDLE = 96 * MIB
+MOST_HOLES_ALLOWED = 96 * MIB
 
 
 class Whereabouts:
@@ -59,7 +59,7 @@ class Peaks:
         self.total = max(self.total, used)
         self._least_unmanaged = min(self._least_unmanaged or unmanaged, unmanaged)
         # What a spike leaves idle in the allocator lifts the readings after it by a little.
-        margin = min((self.unmanaged_there - self._least_unmanaged) // 4, _MOST_IDLE)
+        margin = min((self.unmanaged_there - self._least_unmanaged) // 4, MOST_HOLES_ALLOWED)
         if module is not None and unmanaged > self.unmanaged_there + max(margin, 0):
             self.highest_module, self.unmanaged_there = module, unmanaged
         elif module is None and self.highest_module is None:

@@ -32,6 +32,11 @@ class Models(NamedTuple):
     places: dict[int, Cause]
     # The name and the bytes of each parameter that cannot be paged, and why.
     unpaged: list[tuple[str, int, str]]
+    # Under ``torchspill run``, where advice to give a model to the manager is of no use.
+    are_all_taken: bool
+
+    def unless_all_are_taken(self, remedy: str) -> str | None:
+        return None if self.are_all_taken else remedy
 
 
 def name_the_peaks(pager: Lender, roots: Iterable[nn.Module], places: dict[int, Cause]) -> None:
@@ -82,9 +87,17 @@ def _held_now(device: torch.device, pager: Lender, models: Models) -> Iterator[C
         keys = _unmanaged_storages((tensor for tensor in held if tensor is not None), device)
         if nbytes := sum(sizes.pop(key, 0) for key in keys):
             name = type(root).__name__
-            yield Cause(nbytes, f"a second model ({name})", f"give the other {name} to manager.manage()")
+            yield Cause(
+                nbytes,
+                f"a second model ({name})",
+                models.unless_all_are_taken(f"give the other {name} to manager.manage()"),
+            )
     if others := sum(each.ram.host.used_bytes for each in pagers - {pager} if device == private.CPU):
-        yield Cause(others, "another manager's models", "put every model under one manager.manage()")
+        yield Cause(
+            others,
+            "another manager's models",
+            models.unless_all_are_taken("put every model under one manager.manage()"),
+        )
     remedy = "delete the large tensors that you keep, or make them buffers of the model, which are paged"
     yield Cause(sum(sizes.values()), "tensors that are not paged", remedy)
 
@@ -108,7 +121,7 @@ def _passing(nbytes: int, at_rest: int, peaks: Peaks, models: Models) -> Cause:
     """What came and went."""
     if peaks.total - peaks.total_at_first < _LEAST_SHARE_SEEN * nbytes:
         remedy = "build the model inside `with manager.init():`, or load it by torchspill.hf.from_pretrained"
-        return Cause(nbytes, "the model, as it was built or loaded", remedy)
+        return Cause(nbytes, "the model, as it was built or loaded", models.unless_all_are_taken(remedy))
     if (
         peaks.highest_module in models.places
         and peaks.unmanaged_there - at_rest >= _LEAST_SHARE_SEEN * nbytes

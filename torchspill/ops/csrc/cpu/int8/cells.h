@@ -161,14 +161,15 @@ __attribute__((noinline)) void unpack(const ggml::Matrix& weight, Range channels
 
 using GradientScheme = Scheme<Pairs, kBlock, false, false>;
 
+// A cell's steps follow its words.
 struct Rows {
   const GradientScheme::Cell* panel;
   int64_t first;
   INLINE int32_t word(int i, int cell, int index) const {
-    return reinterpret_cast<const int32_t*>(panel[cell].words + index)[first + i];
+    return afresh(reinterpret_cast<const int32_t*>(panel + cell) + first)[index * kLanes + i];
   }
   INLINE float scale(int i, int cell) const {
-    return reinterpret_cast<const float*>(&panel[cell].step)[first + i];
+    return __builtin_bit_cast(float, word(i, cell, GradientScheme::kWords));
   }
 };
 
