@@ -214,10 +214,9 @@ def test_int8_activations_round_as_on_the_cpu():
     host, x, results = random_blocks("Q4_K", 40, 1), torch.randn(3, 256), []
     for device in (DEVICE, "cpu"):
         leaf = x.to(device, copy=True).requires_grad_()
+        moved = host.to(device)
         with activations("int8"):
-            out = checkpoint(
-                lambda x, weight=host.to(device): weight.matmul_t(x).tanh(), leaf, use_reentrant=False
-            )
+            out = checkpoint(lambda x, weight=moved: weight.matmul_t(x).tanh(), leaf, use_reentrant=False)
         out.sum().backward()
         results.append([out.cpu(), leaf.grad.cpu()])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
