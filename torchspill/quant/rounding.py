@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,11 +17,13 @@ from torchspill.ops.quantized.codes import round_half_away
 _BLOCK, _LARGEST = 32, 127
 
 
-class _Entry(NamedTuple):
+@dataclass
+class _Entry:
     rounded_before: bool
     #: The backward pass in which it was made, and how many autograd nodes there were.
     backward: int
     nodes: int
+    has_products: bool = False
 
 
 class _State(threading.local):
@@ -72,7 +74,10 @@ def rounds_input() -> bool:
         return _state.rounds
     # A backward pass that is called in the context may recompute what began before it.
     entry, node = _state.entries[-1], private.number_of_running_node()
-    return node is None or node >= entry.nodes or private.running_backward() == entry.backward
+    if node is None or private.running_backward() == entry.backward:
+        return True
+    # Each thread numbers its own nodes, so a high number alone may be another's.
+    return entry.has_products and entry.nodes <= node < private.count_of_nodes()
 
 
 @contextlib.contextmanager
@@ -89,6 +94,8 @@ def paused() -> Iterator[None]:
 def note_product() -> None:
     """For a product's kernel to call, since a compiled graph runs nothing else."""
     if _state.entries:
+        for entry in _state.entries:
+            entry.has_products |= entry.backward == private.running_backward()
         _keep_for_recomputation()
 
 

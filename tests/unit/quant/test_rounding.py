@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -215,6 +216,16 @@ def test_a_recomputed_pass_rounds_as_the_first_did(outer):
     for inner, inside, first, last in itertools.product(CHECKPOINTS, (*modes, "as outside"), modes, modes):
         expected = outcome(forward("none", "none", inside), first)
         assert_same_bits(outcome(forward(outer, inner, inside), first, last), expected)
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_a_pass_that_another_thread_began_outside_does_not_round(kind):
+    model, x = layers(), torch.randn(9, 256, requires_grad=True)
+    (expected,) = torch.autograd.grad(model(x * 2).sum(), x)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        loss = first.submit(lambda: CHECKPOINTS[kind](model, x * 2).sum()).result()
+        second.submit(activations("int8")(loss.backward)).result()
+    assert_same_bits(x.grad, expected)
 
 
 @pytest.mark.parametrize("kind", ["none", "reentrant", "not reentrant"])
