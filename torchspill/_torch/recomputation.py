@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import itertools
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -70,13 +68,14 @@ def _checkpoint_frames() -> list[Any]:
 
 def _nodes_in_forward() -> Iterator[Any]:
     """Of the autograd functions whose ``forward`` is running, as a reentrant checkpoint's is."""
-    if C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # Any ``forward`` switches it off.
+    if C._is_fwd_grad_enabled():  # Any ``forward`` switches it off.
         return
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    for frame, caller in itertools.pairwise(frames):
+    frame = sys._getframe(1)
+    while (caller := frame.f_back) is not None:  # traceback.walk_stack would work out each line's number.
         if caller.f_code is _APPLY:
             for value in frame.f_locals.values():  # A decorator has the node among its *args.
                 first = value[0] if type(value) is tuple and value else value
                 if isinstance(first, BackwardCFunction):
                     yield first
                     break
+        frame = caller

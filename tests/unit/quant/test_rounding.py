@@ -228,6 +228,18 @@ def test_a_pass_that_another_thread_began_outside_does_not_round(kind):
     assert_same_bits(x.grad, expected)
 
 
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_products_in_inference_mode_are_recomputed_as_they_were(kind):
+    model = layers()
+
+    def gated(x):
+        with torch.inference_mode():
+            gate = model(x)
+        return x * gate.clone()
+
+    assert_same_bits(outcome(lambda x: CHECKPOINTS[kind](gated, x)), outcome(gated))
+
+
 @pytest.mark.parametrize("kind", ["none", "reentrant", "not reentrant"])
 def test_paged_gives_the_same_bits(kind):
     expected, model = outcome(layers()), layers()
