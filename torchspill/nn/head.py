@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchspill import _torch as private
 from torchspill.errors import TorchspillError
 from torchspill.quant import rounding
 from torchspill.quant.pieces import ordinary_copy
@@ -46,6 +47,7 @@ class Head:
     tokens: Tensor | None = None
 
     @classmethod
+    @private.never_compiled  # The compiler cannot see whether a pass is being recomputed.
     def of(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Head":
         device = hidden.device.type
         cast_to = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

@@ -284,6 +284,17 @@ def test_compiled_code_follows_the_context():
         assert_same_bits(actual, outcome(model, mode))
 
 
+def test_a_compiled_chunked_loss_that_began_outside_is_recomputed_without_rounding():
+    weight = layers()[0].weight
+
+    def loss(x):
+        return chunked_cross_entropy(x, weight, torch.arange(9))
+
+    compiled = torch.compile(loss, backend="aot_eager")
+    actual = outcome(lambda x: CHECKPOINTS["reentrant"](compiled, x), None, "int8")
+    assert_same_bits(actual, outcome(loss, None))
+
+
 @pytest.mark.thorough
 def test_the_compilers_cache_on_disk_tells_the_two_apart(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
