@@ -5,6 +5,7 @@ from torchspill._torch.autograd import (
     count_of_nodes,
     current_pack_hook,
     current_saved_tensor_hooks,
+    decorated,
     has_backward_hooks,
     hooks_of,
     in_backward,

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._contextlib import context_decorator
 
-from torchspill._torch.base import C
+from torchspill._torch.base import C, Function
 
 
 def hooks_of(node: Any, *, before: bool) -> dict[int, Callable[..., Any]]:
@@ -39,6 +41,11 @@ def remove_post_accumulate_hook(tensor: Tensor, hook: Callable[..., None]) -> No
     hooks = tensor._post_accumulate_grad_hooks or {}
     for key in [key for key, value in hooks.items() if value is hook]:
         del hooks[key]
+
+
+def decorated(function: Function, context: AbstractContextManager[Any]) -> Function:
+    """As ``no_grad`` decorates: a generator is in the context whenever it runs, and its caller never."""
+    return cast(Function, context_decorator(lambda: context, function))  # type: ignore[no-untyped-call]
 
 
 #: A number for each call of ``backward``, and -1 outside them.

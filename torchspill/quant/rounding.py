@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from torchspill.ops.quantized.codes import round_half_away
 
 # Mirrored in ops/csrc/cpu/int8/strips.h.
 _BLOCK, _LARGEST = 32, 127
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass
@@ -35,9 +38,12 @@ class _State(threading.local):
 _state = _State()
 
 
-class _Activations(contextlib.ContextDecorator):
+class _Activations:
     def __init__(self, rounds: bool) -> None:
         self._rounds = rounds
+
+    def __call__(self, function: _Function) -> _Function:
+        return private.decorated(function, self)
 
     @private.never_compiled
     def __enter__(self) -> None:

@@ -162,6 +162,19 @@ def test_it_is_off_by_default_and_nests():
             activations(bad)
 
 
+def test_a_decorated_generator_rounds_and_its_caller_does_not():
+    model = layers()
+    plain, rounded = outcome(model, None), outcome(model)
+
+    @activations("int8")
+    def stream():
+        for _ in range(2):
+            yield outcome(model, None)
+
+    for each in stream():
+        assert_same_bits([each, outcome(model, None)], [rounded, plain])
+
+
 def test_weights_in_floats_do_not_round():
     weight = quantize(torch.randn(8, 256), "f16")
     assert_same_bits(outcome(weight.matmul_t), outcome(weight.matmul_t, None))
