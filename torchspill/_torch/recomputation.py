@@ -6,9 +6,9 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
-import torch
 from torch.autograd.function import BackwardCFunction
 
 from torchspill._torch.autograd import (
@@ -19,7 +19,6 @@ from torchspill._torch.autograd import (
 from torchspill._torch.base import C
 
 _MARK = "_torchspill_context"
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 def recompute_under(make_context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -70,12 +69,12 @@ def _nodes_in_forward() -> Iterator[Any]:
     """Of the autograd functions whose ``forward`` is running, as a reentrant checkpoint's is."""
     if C._is_fwd_grad_enabled():  # Any ``forward`` switches it off.
         return
-    frame = sys._getframe(1)
-    while (caller := frame.f_back) is not None:  # traceback.walk_stack would work out each line's number.
-        if caller.f_code is _APPLY:
-            for value in frame.f_locals.values():  # A decorator has the node among its *args.
-                first = value[0] if type(value) is tuple and value else value
-                if isinstance(first, BackwardCFunction):
-                    yield first
-                    break
-        frame = caller
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:  # traceback.walk_stack would work out each line's number.
+        code = frame.f_code
+        # Not a module's: before Python 3.13, reading a frame's locals keeps their values alive.
+        if code.co_name == "forward" and code.co_argcount and (name := code.co_varnames[0]) != "self":
+            node = frame.f_locals.get(name)
+            if isinstance(node, BackwardCFunction):
+                yield node
+        frame = frame.f_back
