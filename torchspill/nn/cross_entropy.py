@@ -45,6 +45,7 @@ def chunked_cross_entropy(
     return cross_entropy_of(head, labels, ignore_index, reduction, chunk_size)
 
 
+@private.never_compiled  # Its sizes depend on the labels, and the compiler of torch 2.11 fails on a Head.
 def cross_entropy_of(
     head: Head, labels: Tensor, ignore_index: int, reduction: str, chunk_size: int | None = None
 ) -> Tensor:
