@@ -62,8 +62,10 @@ std::vector<Task> tasks_of(const std::vector<Batch>& batches, Range some, int64_
 // slow.
 template <int kMost, class Body>
 INLINE void in_even_runs(int size, Body body) {
-  for (int start = 0, runs = divide_up(size, kMost); runs; --runs) {
-    const int length = (size - start) / runs;
+  const int runs = (size + kMost - 1) / kMost, missing = runs * kMost - size;
+  for (int run = 0, start = 0; run < runs; ++run) {
+    // The first branch saves a slow division.
+    const int length = missing <= runs ? kMost - (run < missing) : (size - start) / (runs - run);
     [&]<int... kLess>(std::integer_sequence<int, kLess...>) INLINED {
       ((length == kLess + 1 ? body.template operator()<kLess + 1>(start) : void()), ...);
     }(std::make_integer_sequence<int, kMost>{});

@@ -23,7 +23,7 @@ inline int64_t step_of(const Weight<float>& weight) { return std::max<int64_t>(w
 
 template <int kDown>
 __attribute__((noinline)) void multiply_strip(const float* inputs, const float* tile, int64_t depth,
-                                              float* sums) {
+                                              float* sums, bool is_first) {
   Floats held[kDown][kVectors] = {};
   UNROLL for (int i = 0; i < kDown; ++i) {
     UNROLL for (int j = 0; j < kWidth; j += 16) __builtin_prefetch(sums + i * kTileStride + j);
@@ -39,7 +39,7 @@ __attribute__((noinline)) void multiply_strip(const float* inputs, const float* 
   UNROLL for (int i = 0; i < kDown; ++i) {
     UNROLL for (int j = 0; j < kVectors; ++j) {
       float* sum = sums + i * kTileStride + j * kLanes;
-      store(sum, held[i][j] + load(sum, kWhole), kWhole);
+      store(sum, is_first ? held[i][j] : held[i][j] + load(sum, kWhole), kWhole);
     }
   }
 }
@@ -49,8 +49,7 @@ inline void multiply_batch(const Elements& x, const Weight<float>& stack, Batch 
   const int64_t rows = batch.rows.size(), tiles = divide_up(columns.size(), kTile);
   // With few rows, decoding is much of the work, and a shallow tile stays in the nearest cache.
   const int64_t step = rows <= 8 ? 16 : rows <= 32 ? 32 : kMostDepth;
-  std::fill_n(own.sums, tiles * rows * kTileStride, 0.0f);
-  for (int64_t piece = 0; piece * step < x.width; ++piece) {
+  for (int64_t piece = 0; !piece || piece * step < x.width; ++piece) {
     const Range deep = part_of(x.width, piece, step), channels = shifted(deep, batch.first_channel);
     const int64_t turns = divide_up(columns.size(), kWidth) * divide_up(rows, kHeight);
     Lookahead weights(stack.bytes_of(shifted(channels, step), columns), turns);
@@ -65,7 +64,7 @@ inline void multiply_batch(const Elements& x, const Weight<float>& stack, Batch 
         in_even_runs<kHeight>(rows, [&]<int kDown>(int first) INLINED {
           weights.take_a_turn(), inputs.take_a_turn();
           multiply_strip<kDown>(own.inputs + first * kTileStride, own.tile + column, deep.size(),
-                                own.sums + (index * rows + first) * kTileStride + column);
+                                own.sums + (index * rows + first) * kTileStride + column, piece == 0);
         });
       }
     }

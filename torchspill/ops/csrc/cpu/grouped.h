@@ -12,7 +12,7 @@
 
 namespace torchspill::grouped {
 
-constexpr int64_t kRowsOfABatch = 64, kChannels = 192;
+constexpr int64_t kRowsOfABatch = 64, kChannels = 384;
 constexpr int kHeight = 6, kVectors = kRegisters / 8;
 constexpr int kQuad = 4, kRowsInAVector = kLanes / kQuad;
 constexpr int64_t kPanelStride = kTile * kRowsInAVector + kLanes, kSumsStride = kQuad * kRowsOfABatch + 16;
@@ -37,7 +37,7 @@ INLINE Floats repeat_quad(const float* from) {
 // Adds kHeight channels of the tile times kAcross vectors of the panel to `sums`.
 template <int kAcross>
 __attribute__((noinline)) void multiply_strip(const float* tile, const float* panel, int64_t depth,
-                                              float* sums) {
+                                              float* sums, bool is_first) {
   Floats held[kHeight][kAcross] = {};
   UNROLL for (int i = 0; i < kHeight; ++i) __builtin_prefetch(sums + i * kSumsStride);
   UNROLL_TWICE for (const float* end = tile + depth; tile != end; tile += kQuad, panel += kLanes) {
@@ -51,7 +51,7 @@ __attribute__((noinline)) void multiply_strip(const float* tile, const float* pa
   UNROLL for (int i = 0; i < kHeight; ++i) {
     UNROLL for (int j = 0; j < kAcross; ++j) {
       float* sum = sums + i * kSumsStride + j * kLanes;
-      store(sum, held[i][j] + load(sum, kWhole), kWhole);
+      store(sum, is_first ? held[i][j] : held[i][j] + load(sum, kWhole), kWhole);
     }
   }
 }
@@ -59,15 +59,13 @@ __attribute__((noinline)) void multiply_strip(const float* tile, const float* pa
 // A vector of the panel holds four neighbours from each of kRowsInAVector rows. `depth` is whole vectors.
 template <class Element>
 void fill_panel(const Element* inputs, int64_t stride, int64_t rows, int64_t depth, float* panel) {
-  using Quad = float __attribute__((vector_size(4 * kQuad)));
   for (int64_t row = 0; row < round_up(rows, kRowsInAVector); ++row) {
     const Element* from = inputs + std::min(row, rows - 1) * stride;
     float* to = panel + row / kRowsInAVector * kPanelStride + row % kRowsInAVector * kQuad;
     for (int64_t i = 0; i < depth; i += kLanes) {
       const Floats values = load(from + i, kWhole);
       UNROLL for (int j = 0; j < kLanes; j += kQuad) {
-        write(to + (i + j) * kRowsInAVector, Quad{values[j], values[j + 1], values[j + 2], values[j + 3]},
-              kQuad);
+        std::memcpy(to + (i + j) * kRowsInAVector, reinterpret_cast<const float*>(&values) + j, 4 * kQuad);
       }
     }
   }
@@ -80,9 +78,7 @@ inline void forward(const Elements& x, const Weight<float>& stack, Batch batch, 
   const int64_t turns = divide_up(channels.size(), kHeight) * divide_up(vectors, kVectors);
   Lookahead ahead(stack.bytes_of(shifted(stacked, stacked.size()), {0, stack.columns}),
                   turns * divide_up(stack.columns, kTile));
-  for (int64_t i = 0; i < round_up(channels.size(), kHeight); ++i)
-    std::fill_n(own.sums + i * kSumsStride, vectors * kLanes, 0.0f);
-  for (int64_t piece = 0; piece * kTile < stack.columns; ++piece) {
+  for (int64_t piece = 0; !piece || piece * kTile < stack.columns; ++piece) {
     const Range deep = part_of(stack.columns, piece, kTile);
     Lookahead inputs(x.bytes_of(batch.rows, shifted(deep, kTile)), turns);
     x.from(batch.rows.start, deep.start,
@@ -93,7 +89,7 @@ inline void forward(const Elements& x, const Weight<float>& stack, Batch batch, 
       in_even_runs<kVectors>(vectors, [&]<int kAcross>(int first) INLINED {
         ahead.take_a_turn(), inputs.take_a_turn();
         multiply_strip<kAcross>(own.tile, own.panel + first * kPanelStride, deep.size(),
-                                own.sums + down.start * kSumsStride + first * kLanes);
+                                own.sums + down.start * kSumsStride + first * kLanes, piece == 0);
       });
     }
   }

@@ -17,26 +17,28 @@ struct Region {
 class Lookahead {
  public:
   // It is all fetched after this many turns.
-  Lookahead(Region region, int64_t turns) : region_(region) {
-    if (region.run_bytes == region.stride) region_ = {region.first, region.runs * region.stride, 1, 0};
-    next_ = region_.first & -kLine;
-    lines_ = divide_up((divide_up(region_.run_bytes, kLine) + 1) * region_.runs, std::max<int64_t>(turns, 1));
+  Lookahead(Region region, int64_t turns) {
+    if (region.run_bytes == region.stride) region = {region.first, region.runs * region.stride, 1, 0};
+    next_ = region.first & -kLine, end_ = region.first + region.run_bytes;
+    run_bytes_ = region.run_bytes, stride_ = region.stride, runs_ = region.runs;
+    each_turn_ = kLine * divide_up((divide_up(run_bytes_, kLine) + 1) * runs_, std::max<int64_t>(turns, 1));
   }
 
   INLINE void take_a_turn() {
-    for (int64_t left = lines_; left && region_.runs > 0; --left) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
-      if ((next_ += kLine) < region_.first + region_.run_bytes) continue;
-      next_ = (region_.first += region_.stride) & -kLine;
-      --region_.runs;
+    for (int64_t left = each_turn_; left > 0 && runs_ > 0;) {
+      uintptr_t line = next_;
+      for (const uintptr_t stop = std::min(end_, next_ + left); line < stop; line += kLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+      }
+      left -= line - next_, next_ = line;
+      if (line >= end_) end_ += stride_, next_ = (end_ - run_bytes_) & -kLine, --runs_;
     }
   }
 
  private:
   static constexpr int64_t kLine = 64;
-  Region region_;
-  uintptr_t next_;
-  int64_t lines_;
+  uintptr_t next_, end_;  // In the current run.
+  int64_t run_bytes_, stride_, runs_, each_turn_;
 };
 
 }  // namespace torchspill

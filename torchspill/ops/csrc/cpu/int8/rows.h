@@ -71,35 +71,46 @@ template <class Block, int kRows>
 INTERLEAVED void multiply_rows(const RoundedStrip* x, const ggml::Matrix& weight, Range channels, float* sums,
                                int64_t stride) {
   using Weights = Strip<Block>;
-  constexpr int kChains = kRows <= 2 ? 2 : 1, kAhead = 2048;
+  constexpr int kChains = kRows <= 2 ? 2 : 1, kAhead = 4096, kAtOnce = 8;
   const int64_t columns = weight.columns, strips = divide_up(columns, kStrip);
   Byte spare[Weights::kBytes];
   for (int64_t channel = channels.start; channel < channels.stop; ++channel) {
     const Byte* bytes = weight.bytes + channel * weight.row_bytes;
     RowFloats held[kRows][kChains] = {};
-    for (int64_t index = 0; index < strips; ++index, bytes += Weights::kBytes) {
-      UNROLL for (int at = 0; at < Weights::kBytes; at += 64) __builtin_prefetch(bytes + kAhead + at);
-      const Weights weights = Weights::at(bytes, columns - index * kStrip, spare);
-      const RoundedStrip* inputs[kRows];
-      UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = afresh(x + r * strips + index);
-      alignas(kCodes) float factors[kRows][Weights::kGroups];
-      weights.for_each_scale([&](int i, RowFloats scales, RowFloats offsets) INLINED {
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const RoundedStrip& input = *inputs[r];
-          write(factors[r] + i, scales * read<RowFloats>(input.steps + i, kCodes / 4), kCodes / 4);
-          if (!Block::kHasOffset && !Weights::kZero) continue;
-          held[r][0] = add_product(Block::kHasOffset ? offsets : scales,
-                                   read<RowFloats>(input.sums + i, kCodes / 4), held[r][0]);
-        }
-      });
-      asm("" : "+m"(factors));  // From memory, a broadcast costs no shuffle.
-      UNROLL for (int at = 0; at < kStrip; at += kCodes) {
-        const Codes codes = weights.codes(at);
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const Codes input = read<Codes>(inputs[r]->codes + at, kCodes);
-          RowFloats& sum = held[r][at / kCodes % kChains];
-          sum = add_product(dot_of_fours<kIsSigned<Block>>(codes, input),
-                            spread<Block::kGroup>(factors[r], at), sum);
+    // Scales are slow to come, so those of several strips are worked out before any is needed.
+    for (int64_t run = 0; run * kAtOnce < strips; ++run) {
+      const Range some = part_of(strips, run, kAtOnce);
+      auto weights_at = [&](int64_t index) INLINED {
+        return Weights::at(afresh(bytes + index * Weights::kBytes), columns - index * kStrip, spare);
+      };
+      alignas(kCodes) float factors[kAtOnce][kRows][Weights::kGroups];
+      for (int64_t index = some.start; index < some.stop; ++index) {
+        weights_at(index).for_each_scale([&](int i, RowFloats scales, RowFloats offsets) INLINED {
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            const RoundedStrip& input = x[r * strips + index];
+            write(factors[index - some.start][r] + i, scales * read<RowFloats>(input.steps + i, kCodes / 4),
+                  kCodes / 4);
+            if (!Block::kHasOffset && !Weights::kZero) continue;
+            held[r][0] = add_product(Block::kHasOffset ? offsets : scales,
+                                     read<RowFloats>(input.sums + i, kCodes / 4), held[r][0]);
+          }
+        });
+      }
+      for (int64_t index = some.start; index < some.stop; ++index) {
+        UNROLL for (int at = 0; at < Weights::kBytes; at += 64)
+            __builtin_prefetch(bytes + index * Weights::kBytes + kAhead + at);
+        const Weights weights = weights_at(index);
+        const auto* own = afresh(factors[index - some.start]);
+        const RoundedStrip* inputs[kRows];
+        UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = afresh(x + r * strips + index);
+        UNROLL for (int at = 0; at < kStrip; at += kCodes) {
+          const Codes codes = weights.codes(at);
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            const Codes input = read<Codes>(inputs[r]->codes + at, kCodes);
+            RowFloats& sum = held[r][at / kCodes % kChains];
+            sum = add_product(dot_of_fours<kIsSigned<Block>>(codes, input), spread<Block::kGroup>(own[r], at),
+                              sum);
+          }
         }
       }
     }
