@@ -88,7 +88,10 @@ def test_each_architecture_in_q4_k_m_and_merged(family, tmp_path):
     assert_agrees(model, quantized(merged, "F32"), tolerance_of(family))
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "bf16"])
+@pytest.mark.parametrize(
+    "format",
+    ["q4_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4", "bf16"],
+)
 def test_llama_cpp_runs_each_format_that_is_saved(format, tmp_path):
     model = load(in_floats(tiny("qwen3", hidden_size=256), tmp_path / "model.gguf"))
     model = tuned(model, target_modules=["q_proj", "up_proj"])
