@@ -18,7 +18,7 @@ class Plain(full.Plain):
     def __init__(self, side):
         self._side, self._timings = side, {}
         if side.weights.endswith(".gguf"):
-            # Threads add up the gradient of the routed rows in any order, so even two plain runs would differ.
+            # Threads add up the gradient of the routed rows in any order, so two plain runs would differ.
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False
         config = peft.LoraConfig(r=16, target_modules=side.adapted)
