@@ -267,17 +267,17 @@ struct TableBlock
     return Vector{convert(kLevels)...};
   }
 
-  template <int kWord>
-  static constexpr uint32_t kTable = [] {
+  static SHARED uint32_t word_of_the_table(uint32_t at) {
     uint32_t word = 0, index = 0;
-    ((word |= index / 4 == kWord ? uint32_t(kLevels + kZeroCode) << index % 4 * 8 : 0, ++index), ...);
+    ((word |= index / 4 == at ? uint32_t(kLevels + kZeroCode) << index % 4 * 8 : 0, ++index), ...);
     return word;
-  }();
+  }
 
   template <class C>
   static SHARED C codes_at(const Byte* block, int at) {
-    return look_up(Codes{kTable<0>, kTable<1>, kTable<2>, kTable<3>},
-                   TableBlock::template nibbles<kLow, C>(block, at));
+    return look_up(
+        Codes{word_of_the_table(0), word_of_the_table(1), word_of_the_table(2), word_of_the_table(3)},
+        TableBlock::template nibbles<kLow, C>(block, at));
   }
 };
 

@@ -6,7 +6,6 @@
 #include <c10/core/Allocator.h>
 #include <c10/util/Exception.h>
 
-#include <bit>
 #include <cstdint>
 #include <cstring>
 
@@ -39,9 +38,12 @@ extern "C" __attribute__((visibility("default"))) void torchspill_retry_install(
   if (original != nullptr) return;
   struct VirtualMethod {
     uintptr_t offset, adjustment;
-  };
+  } method;
+  const auto allocate = &c10::Allocator::allocate;
+  static_assert(sizeof method == sizeof allocate);
+  std::memcpy(&method, &allocate, sizeof method);
   // x86 adds one to the offset, to mark it as virtual, and the division drops that.
-  const size_t slot = std::bit_cast<VirtualMethod>(&c10::Allocator::allocate).offset / sizeof(void*);
+  const size_t slot = method.offset / sizeof(void*);
   auto* table = reinterpret_cast<void***>(c10::GetAllocator(c10::DeviceType::CUDA));
   static void* copy[kEntriesBefore + kEntries];
   std::memcpy(copy, *table - kEntriesBefore, sizeof copy);

@@ -355,11 +355,10 @@ class NamedLevels {
     const Bits codes =
         Bits(_mm256_shuffle_epi8(__m256i(bytes), order)) >> Bits{0, 0, 4, 4, 0, 0, 4, 4} & 0x0f0f0f0f;
     auto byte_of_each = [=](int index) INLINED {
-      return __m256i(layout::look_up(layout::Codes(Block::template levels<Table>([=](int level) INLINED {
-                                       return uint8_t(__builtin_bit_cast(uint32_t, float(level)) >>
-                                                      8 * index);
-                                     })),
-                                     codes));
+      auto byte_of = [=](float level) INLINED {
+        return uint8_t(word_at<uint32_t>(reinterpret_cast<const Byte*>(&level)) >> 8 * index);
+      };
+      return __m256i(layout::look_up(layout::Codes(Block::template levels<Table>(byte_of)), codes));
     };
     pairs_[0] = Bits(_mm256_unpacklo_epi8(byte_of_each(2), byte_of_each(3)));
     pairs_[1] = Bits(_mm256_unpackhi_epi8(byte_of_each(2), byte_of_each(3)));

@@ -169,7 +169,8 @@ struct Rows {
     return afresh(reinterpret_cast<const int32_t*>(panel + cell) + first)[index * kLanes + i];
   }
   INLINE float scale(int i, int cell) const {
-    return __builtin_bit_cast(float, word(i, cell, GradientScheme::kWords));
+    const int32_t bits = word(i, cell, GradientScheme::kWords);
+    return ggml::word_at<float>(reinterpret_cast<const Byte*>(&bits));
   }
 };
 
