@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from torchspill import ops
 from torchspill.cli import main
 
 
@@ -18,13 +19,14 @@ def test_doctor_on_a_new_machine_builds_nothing(tmp_path, monkeypatch):
 
 
 def test_what_build_leaves_serves_without_a_compiler(capsys, monkeypatch):
+    libraries = 6 + (ops.GGMLBuilder().instruction_set != "portable")  # That has no ggml_int8.
     assert main(["build"]) == 0
     assert [Path(line.partition(": ")[2]).is_file() for line in capsys.readouterr().out.splitlines()] == [
         True
-    ] * 6
+    ] * libraries
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert main(["doctor"]) == 0
-    assert len(re.findall(r"\w +built\n", capsys.readouterr().out)) == 6
+    assert len(re.findall(r"\w +built\n", capsys.readouterr().out)) == libraries
 
 
 def test_failures_are_reported_and_set_the_status(capsys, monkeypatch, tmp_path):

@@ -221,7 +221,7 @@ def test_a_bad_weight_is_named_and_nothing_changes():
     with pytest.raises(ValueError, match=r"'block.narrow.weight'.*NaN or infinite"):
         quantize_model(model, "q4_0")
     assert not any(isinstance(tensor, QTensor) for tensor in model.state_dict().values())
-    with pytest.raises(ValueError, match=r"Q8_K, int8"):
+    with pytest.raises(ValueError, match=r"MXFP4, int8"):
         quantize_model(model, "nf4")
     with pytest.warns(UserWarning, match="'haed', which names no layer"):
         quantize_model(mixed(), "q4_0", skip="haed")
