@@ -59,10 +59,10 @@ def forward(x, weight, mode=None):
     return within(activations(mode), rotating(weight, lambda copy: functional.linear(x, copy)))
 
 
-def backward(x, weight, mode=None, product=functional.linear):
+def backward(x, weight, mode=None):
     leaf = x.clone().requires_grad_()
     with activations(mode):
-        outputs = [product(leaf, weight.clone()) for _ in range(copies_of(weight))]
+        outputs = [functional.linear(leaf, weight.clone()) for _ in range(copies_of(weight))]
     grad, turns = torch.randn_like(outputs[0]), itertools.cycle(outputs)
     return lambda: torch.autograd.grad(next(turns), leaf, grad, retain_graph=True)
 
